@@ -4,6 +4,7 @@ import argparse
 
 from hvdlaunch.cli import options
 from hvdlaunch.config.stored_spec import carried_spec
+from hvdlaunch.launchers.lines.carriers import is_line
 from hvdlaunch.model.spec import JobSpec
 from hvdlaunch.util.errors import InputError
 
@@ -38,12 +39,11 @@ def _spec(args: argparse.Namespace) -> JobSpec:
 
 
 def _dry_run(spec: JobSpec, args: argparse.Namespace) -> int:
-    from hvdlaunch.launchers.lines.names import launcher_of
     from hvdlaunch.planning.program import describe
     from hvdlaunch.workflows.launch.launching import preview
     from hvdlaunch.workflows.launch.session import Session
 
-    if not args.command or launcher_of(args.command[0]):
+    if not args.command or is_line(args.command):
         raise InputError(
             "--dry-run takes a program, not a launcher's line", "use `hvdlaunch check` or `lint`"
         )
@@ -64,9 +64,7 @@ def execute(args: argparse.Namespace) -> int:
         return _dry_run(spec, args)
     if program := program_in(spec, args.command):
         return run_program(spec, program)
-    from hvdlaunch.launchers.lines.names import launcher_of
-
-    if args.as_written or launcher_of(args.command[0]):
+    if args.as_written or is_line(args.command):
         from hvdlaunch.workflows.lines.run import run_line
 
         return run_line(spec, for_trial(spec, args.command))

@@ -32,6 +32,7 @@ class Line:
     command: str
     parts: tuple[Part, ...]
     doubt: str = ""  # why the programs may start elsewhere than `parts` says
+    module: tuple[str, ...] = ()  # where the command is Python: its words, such as -m torch.distributed.run
 
     def options(self, *names: str) -> Iterator[Option]:
         """The options of these names, or all, in order."""
@@ -58,7 +59,7 @@ class Line:
 
     def argv(self, flags: Sequence[str] = (), shim: Sequence[str] = ()) -> list[str]:
         """The line again, with `flags` ahead of the user's own and `shim` before each program."""
-        words = [self.command, *flags]
+        words = [self.command, *self.module, *flags]
         for index, part in enumerate(self.parts):
             words += [":"] if index else []
             words += [word for option in part.options for word in option.words]

@@ -59,7 +59,11 @@ def _found(part: Part, line: Line, env: Mapping[str, str]) -> Part:
 def _without_torchruns_python(line: Line, env: Mapping[str, str]) -> Line:
     if line.has("no-python"):
         return line
-    python = env.get("PYTHON_EXEC") or _interpreter_of(shutil.which(line.command, path=env.get("PATH")))
+    if line.module and line.module[-1].endswith("launch") and not line.has("use-env"):
+        # It refuses --no_python then, and how it spells that argument depends on its release.
+        return replace(line, doubt="without --use_env, the launcher puts --local_rank among the arguments")
+    command = shutil.which(line.command, path=env.get("PATH"))
+    python = env.get("PYTHON_EXEC") or (command if line.module else _interpreter_of(command))
     if python is None or line.has("run-path"):
         return replace(line, doubt="torchrun picks the interpreter")
     (part,) = line.without(list(line.options("module"))).parts

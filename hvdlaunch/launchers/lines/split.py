@@ -9,11 +9,11 @@ from hvdlaunch.launchers.lines.grammar import Grammar, spellings
 from hvdlaunch.launchers.lines.horovodrun_options import HOROVODRUN
 from hvdlaunch.launchers.lines.line import Line, Option, Part
 from hvdlaunch.launchers.lines.mpi_options import MPIRUN
-from hvdlaunch.launchers.lines.names import is_python, launcher_of
+from hvdlaunch.launchers.lines.names import is_python, launcher_in, python_module
 from hvdlaunch.launchers.lines.slurm_options import SRUN
 
 _TORCHRUN = spellings(
-    flags="help|h module|m no-python run-path standalone virtual-local-rank",
+    flags="help|h module|m no-python run-path standalone use-env virtual-local-rank",
     valued="""
         event-log-handler local-addr local-ranks-filter log-dir logs-specs master-addr master-port
         max-restarts monitor-interval nnodes node-rank nproc-per-node numa-binding rdzv-backend rdzv-conf
@@ -33,16 +33,17 @@ IsCommand = Callable[[str], object]
 
 def split_line(argv: Sequence[str], is_command: IsCommand = shutil.which) -> Line:
     """`argv` starts with a known launcher. `is_command` settles what follows a flag that we do not know."""
-    launcher = launcher_of(argv[0])
+    launcher = launcher_in(argv)
     assert launcher is not None
     segments: list[list[str]] = [[]]
-    for word in argv[1:]:
+    start = python_module(argv)[1]
+    for word in argv[start:]:
         if word == ":" and launcher in ("srun", "mpirun"):
             segments.append([])
         else:
             segments[-1].append(word)
     results = [_split_part(segment, GRAMMARS[launcher], is_command) for segment in segments]
-    line = Line(launcher, argv[0], tuple(part for part, _ in results))
+    line = Line(launcher, argv[0], tuple(part for part, _ in results), module=tuple(argv[1:start]))
     doubts = [doubt for _, doubt in results if doubt]
     doubts += [f"--{each.name} decides what is run" for each in line.options(*_HIDDEN_PROGRAMS)]
     return replace(line, doubt=doubts[0]) if doubts else line
@@ -51,7 +52,7 @@ def split_line(argv: Sequence[str], is_command: IsCommand = shutil.which) -> Lin
 def split_text(words: Sequence[str]) -> Line | None:
     """The same for a script's words, which may run on another machine; None if they start no launcher."""
     words = words[command_start(words) :]
-    return split_line(words, is_python) if words and launcher_of(words[0]) else None
+    return split_line(words, is_python) if launcher_in(words) else None
 
 
 def _split_part(words: Sequence[str], grammar: Grammar, is_command: IsCommand) -> tuple[Part, str]:

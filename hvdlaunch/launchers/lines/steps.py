@@ -11,6 +11,7 @@ from hvdlaunch.launchers.lines.names import (
     LAUNCHER_WORD,
     base_name,
     is_python,
+    launcher_in,
     other_launcher,
 )
 
@@ -61,7 +62,7 @@ def starts_own_ranks(program: Sequence[str]) -> bool:
     """Whether a launcher's program is a launcher again, as in `srun torchrun ...`."""
     program = program[command_start(program) :]
     if program and is_python(program[0]):
-        return other_launcher(program) is not None
+        return bool(launcher_in(program) or other_launcher(program))
     return any(
         other_launcher([word]) or LAUNCHER_WORD.search(word) or "torch.distributed." in word
         for word in program

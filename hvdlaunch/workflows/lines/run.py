@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from hvdlaunch.launchers.lines.carriers import command_start
 from hvdlaunch.launchers.lines.horovodrun_options import ELASTIC
 from hvdlaunch.launchers.lines.line import Line
-from hvdlaunch.launchers.lines.names import launcher_of
+from hvdlaunch.launchers.lines.names import launcher_in
 from hvdlaunch.launchers.lines.split import split_line
 from hvdlaunch.launchers.lines.steps import is_set_up
 from hvdlaunch.model.spec import JobSpec
@@ -22,7 +22,7 @@ def run_line(spec: JobSpec, argv: Sequence[str]) -> int:
     if not argv:
         return 0
     start = command_start(argv)
-    if not launcher_of(argv[start]):
+    if not launcher_in(argv[start:]):
         return become(argv)
     if start:  # as in `env A=1 srun ...`, out of a variable
         ours = sys.argv[1 : len(sys.argv) - len(argv)]

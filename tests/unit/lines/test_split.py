@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hvdlaunch.launchers.lines.carriers import command_start, is_line, shell_operand
 from hvdlaunch.launchers.lines.split import split_line
 from hvdlaunch.launchers.lines.steps import environment_clearer, is_set_up, starts_own_ranks
 
@@ -25,6 +26,8 @@ def split(text):
         "horovodrun -np 2 -H a:1,b:1 --network-interface ib0 --mpi-args='-x A' --gloo --cycle 2 @ train",
         "horovodrun -n 2 -hostfile f --no-autotune --blacklist-cooldown-range 1 2 @ train",
         "torchrun --nproc_per_node 2 --standalone -m @ package.train",
+        "python -m torch.distributed.launch --nproc_per_node=2 --use_env @ train.py --use_env",
+        "/a/python3.9 -u -W ignore -mtorch.distributed.run --nnodes 1 -m @ package.train",
         "srun --new-flag --other=1 --third @ python a.py",
         "srun --new-option value @ train",
         "mpirun -new-option value -np 2 @ ./train.sh",
@@ -103,6 +106,41 @@ def test_no_word_is_ever_lost(launcher, words):
 )
 def test_only_plain_housekeeping_is_a_set_up_step(text, expected):
     assert is_set_up(split(text)) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("python -um torch.distributed.launch a.py", True),
+        ("$PYTHON -m torch.distributed.run a.py", True),
+        ("time env A=1 mpirun a", True),
+        ("python a.py -m torch.distributed.launch", False),
+        ("python -m torch.distributed.launcher", False),
+        ("python -m", False),
+        ("flock srun python a.py", False),
+    ],
+)
+def test_a_line_is_told_from_a_program(text, expected):
+    assert is_line(shlex.split(text)) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "command", "code"),
+    [
+        ("flock lock srun a", "srun", None),
+        ("flock -n -E 3 --timeout 5 lock nice srun a", "srun", None),
+        ("flock -xw 5 lock srun a", "srun", None),
+        ("flock -w5 --wait=5 -- lock srun a", "srun", None),
+        ("flock -n 9", "flock", None),
+        ("flock -w 5 lock -c 'srun a'", "flock", "srun a"),
+        ("time flock lock --command 'srun a'", "flock", "srun a"),
+    ],
+)
+def test_each_form_of_flock_is_read(text, command, code):
+    argv = shlex.split(text)
+    argv = argv[command_start(argv) :]
+    index, is_code = shell_operand(argv) or (0, False)
+    assert (argv[0], argv[index] if is_code else None) == (command, code)
 
 
 def test_a_launcher_within_a_launcher_is_seen():
