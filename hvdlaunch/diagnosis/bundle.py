@@ -7,8 +7,8 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
-from hvdlaunch.diagnosis.redaction import redact
 from hvdlaunch.util.files import write_atomically
+from hvdlaunch.util.secrets import redact
 
 KEPT_BYTES = 2 * 2**20  # of each end of a log
 

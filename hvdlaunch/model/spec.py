@@ -4,6 +4,7 @@ from typing import Any
 
 from hvdlaunch.model.data import Data
 from hvdlaunch.model.settings import Settings
+from hvdlaunch.util.secrets import redact_values
 
 SPEC_VERSION = 1
 
@@ -21,6 +22,11 @@ class Sweep(Data):
 
     def values(self, trial: int) -> dict[str, str]:
         return dict(zip(self.keys, self.trials[trial], strict=True))
+
+    def public(self) -> "Sweep":
+        """For records, which hold no secret."""
+        rows = (redact_values(self.values(trial)).values() for trial in range(len(self.trials)))
+        return Sweep(self.keys, tuple(map(tuple, rows)))
 
 
 class JobSpec(Data):

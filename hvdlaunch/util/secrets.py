@@ -1,13 +1,170 @@
-"""Telling which variables must stay out of scripts, records and command lines."""
+"""What counts as a secret, and taking secrets out of text, command lines and data.
 
+The long patterns are compiled on first use, since most commands never need them.
+"""
+
+import functools
+import os
 import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
-_SECRET_NAME = re.compile(
-    r"(^|_)(TOKEN|SECRETS?|PASS|PASSWD|PASSPHRASE|KEY|APIKEY|CREDENTIALS?|AUTH|JWT|PAT|WEBHOOK)(_|$)|PASSWORD",
-    re.IGNORECASE,
+REMOVED = "REMOVED"
+MIN_SECRET_LENGTH = 6  # a shorter value would match all over a log, so it is found by its name alone
+
+# These are matched against a name's words, in capitals and joined by underscores.
+_SECRET_NAME = (
+    r"SECRET(?!AR)|PASSW(OR)?D|PASSPHRASE|CREDENTIAL|WEBHOOK|(API|ACCESS|AUTH)_?(TOKEN|KEY)S"
+    r"|(TOKEN|KEY|PASS|PWD|AUTH|JWT)[0-9]*(_|$)|(^|_)(PAT|PW|CREDS|AUTHORIZATION|COOKIE|SIG|SIGNATURE)(_|$)"
 )
-_PASSWORD_IN_URL = re.compile(r"://[^/\s:@]*:[^/\s@]+@")
+_HARMLESS_PHRASE = (
+    r"(?<![^_])("
+    r"(PAD|PADDING|[BE]O[STD]|UNK|SEP|CLS|MASK|START|END|STOP|SPECIAL|IMAGE|PER|NEXT|FIRST|LAST|MAX|NUM)_?TOKEN"
+    r"|(P|HOT|MON|TUR|HOC|(SORT|CACHE|LABEL|TEXT|INPUT|OUTPUT|TARGET|METRIC|PUBLIC|PRIMARY|UNKNOWN)_?)KEY"
+    r"|KEY_VALUE|(BY|COM|(ASK|FORWARD|BACKWARD|FIRST|SECOND|SINGLE|MULTI|LOW|HIGH)_?)PASS|PASS_AT"
+    r")(?![^_])"
+)
+_ABOUT_A_SECRET = r"_(FILE|PATH|DIR|SOCK|TYPE|NAME|LEN|LENGTH|SIZE|DIM|COUNT|LIMIT|BUDGET|RATE|TIMEOUT|ERROR|IDS)$|TOKEN_ID$"
+_SWITCHES = ("0", "1", "true", "false", "yes", "no", "on", "off", "none", "null")
+
+_NAME = r"(?=[\w-]{0,60}?(?i:token|secret|pass|pw|key|cred|auth|jwt|pat|webhook|cookie|sig))[\w-]{1,80}"
+_VALUE = (
+    r"""(?=(?:(?:Bearer|Basic) )?(?:"(?P<a>(?:[^"\\\n]|\\.){0,4000})"|\\"(?P<b>[^"\n]{0,4000})\\"|"""
+    r"""\$?'(?P<c>(?:[^'\n]|'"'"'){0,4000})'(?!"'")|(?P<d>[^\s"',;&]{1,4000})))"""
+)
+_NAMED_VALUES = (
+    rf"""(?<![\w-])(?P<name>{_NAME})(?:\\?["'])?[ \t]?(?:=|:(?![ \t]?[{{\[]))[ \t]?{_VALUE}""",
+    # An option and its value, also as items of a list or on two lines of a script.
+    rf"""(?<![\w-])(?:-g?env |(?=-))(?P<name>{_NAME})(?:(?:[ \t]|\\\n)+|["'],\s*)(?!["']?-|\\\n){_VALUE}""",
+)
+_REFERENCE = r"\$\(.*|\$\{?[A-Za-z_]\w*(\}|[?+].*)?"  # the shell fills these in
+_KNOWN_SHAPES = (
+    r"://[^/\s:@]{0,200}:(?![0-9]+/)(?P<password>[^/\s]{1,500}|[^\s@\"']{1,500})@(?!sha256:)"
+    r"|(?<=://)[\w-]{32,500}(?=@)"
+    r"|(?<=Bearer )[\w.~+/=-]{8,}"
+    r"|\b(?:hf_[A-Za-z0-9]{20,}|(?:gh[pousr]_|github_pat_|glpat-|sk-|xox[abp]-)[\w-]{20,})"
+    r"|\b(?:AKIA|ASIA)[A-Z0-9]{16}\b"
+    r"|\beyJ[\w-]{10,4000}\.[\w-]{10,}\.[\w-]+"
+    r"|-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----[\s\S]{0,8000}?-----END [A-Z ]{0,20}PRIVATE KEY-----"
+)
 
 
 def is_secret(name: str, value: str = "") -> bool:
-    return bool(_SECRET_NAME.search(name) or _PASSWORD_IN_URL.search(value))
+    """Whether a variable or option is named like a secret, or its value spells one out."""
+    return _is_named_secret(name, value) or any(_spans(value))
+
+
+def redact(text: str, environment: Mapping[str, str] = {}, known: Iterable[str] = ()) -> str:
+    """Also removes the secret values of `environment`, and those `known`, however they are quoted."""
+    values = {value for value in (*known, *secret_values(environment)) if len(value) >= MIN_SECRET_LENGTH}
+    spans = [match.span() for value in values for match in re.finditer(_spellings(value), text)]
+    return _without(text, [*spans, *_spans(text)])
+
+
+def redact_words(words: Sequence[str], environment: Mapping[str, str] = os.environ) -> list[str]:
+    """A command line. Here a value ends where its word does, whatever it holds."""
+    known = list(secret_values(environment))
+    return [
+        redact(word, known=known) if start is None else redact(word[:start]) + REMOVED
+        for word, start in zip(words, _value_starts(words), strict=True)
+    ]
+
+
+def redact_values(values: Mapping[str, str]) -> dict[str, str]:
+    return {
+        name: REMOVED if value and _is_named_secret(name, value) else redact(value)
+        for name, value in values.items()
+    }
+
+
+def redact_data(data: Any, known: Sequence[str] = ()) -> Any:
+    """What JSON could hold. A list of texts is read as a command line."""
+    if isinstance(data, dict):
+        return {name: redact_data(each, known) for name, each in data.items()}
+    if isinstance(data, list | tuple):
+        is_line = all(isinstance(each, str) for each in data)
+        return [redact_data(each, known) for each in (redact_words(data, {}) if is_line else data)]
+    return redact(data, known=known) if isinstance(data, str) else data
+
+
+def secret_values(variables: Mapping[str, str]) -> Iterator[str]:
+    for name, value in variables.items():
+        if _is_named_secret(name, value):
+            yield value
+        elif not name.startswith("BASH_FUNC_"):  # code, in which `key=value` is no secret
+            yield from (value[start:end] for start, end in _spans(value))
+
+
+def secrets_in(words: Sequence[str]) -> Iterator[str]:
+    for word, start in zip(words, _value_starts(words), strict=True):
+        yield from secret_values({"": word}) if start is None else [word[start:]]
+
+
+def _is_named_secret(name: str, value: str) -> bool:
+    words = _words(name)
+    if value.lower() in _SWITCHES or (words.endswith("PWD") and _is_folder(words, value)):
+        return False
+    return _names_a_secret(words)
+
+
+def _is_folder(words: str, value: str) -> bool:
+    return words in ("PWD", "OLDPWD", "APPTAINER_PWD", "SINGULARITY_PWD") and value[:1] in ("", "/")
+
+
+@functools.lru_cache(1024)
+def _words(name: str) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|[-.]", "_", name).strip("_").upper()
+
+
+@functools.lru_cache(1024)
+def _names_a_secret(words: str) -> bool:
+    if not re.search(_SECRET_NAME, words) or re.search(_ABOUT_A_SECRET, words):
+        return False
+    return bool(re.search(_SECRET_NAME, re.sub(_HARMLESS_PHRASE, "", words)))
+
+
+def _spans(text: str) -> Iterator[tuple[int, int]]:
+    if len(text) < MIN_SECRET_LENGTH or text.isdecimal():
+        return
+    for match in re.finditer(_KNOWN_SHAPES, text):
+        if not re.fullmatch(_REFERENCE, match["password"] or ""):
+            yield match.span(match.lastgroup or 0)
+    for pattern in _NAMED_VALUES:
+        for match in re.finditer(pattern, text):
+            value = match[group := match.lastgroup or 0]
+            is_reference = group != "c" and re.fullmatch(_REFERENCE, value)
+            if value and not is_reference and _is_named_secret(match["name"], value):
+                yield match.span(group)
+
+
+def _value_starts(words: Sequence[str]) -> Iterator[int | None]:
+    """Where, in each word, the value of a secret name starts."""
+    for before, name, word in zip(("", "", *words), ("", *words), words, strict=False):
+        takes_value = re.fullmatch(r"--?[\w.-]+", name) or before in ("-genv", "-env")
+        if takes_value and word and not word.startswith("--") and _is_named_secret(name, word):
+            yield 0
+            continue
+        start = 0
+        while match := re.compile(r"[+\w.-]+=(?=[\s\S])").match(word, start):  # as in --env=HF_TOKEN=x
+            start = match.end()
+            if _is_named_secret(match[0][:-1], word[start:]):
+                break
+        yield start if match else None
+
+
+def _spellings(value: str) -> str:
+    """A pattern for the value as it is, and as the shell, JSON or a URL would escape its punctuation."""
+    runs = re.findall(r"[A-Za-z0-9]+", value)
+    if runs == [value] or not MIN_SECRET_LENGTH <= sum(map(len, runs)) <= 500:
+        return re.escape(value)
+    gap = r"(?:(?<=\\)(?:u[0-9a-f]{4}|x[0-9a-f]{2}|[nrtbf])|(?<=%)[0-9A-F]{2}|[^A-Za-z0-9]){1,200}"
+    return f"{re.escape(value)}|{gap.join(runs)}"
+
+
+def _without(text: str, spans: Iterable[tuple[int, int]]) -> str:
+    kept, done = [], 0
+    for start, end in sorted(spans):
+        if start >= done:
+            kept += [text[done:start], REMOVED]
+        done = max(done, end)
+    return "".join([*kept, text[done:]])

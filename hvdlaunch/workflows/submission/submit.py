@@ -127,7 +127,7 @@ def _complete(plan: Plan, stored: Stored) -> None:
 
 def _without_secrets(value: Any) -> Any:
     """A user's own script, set-up line or arguments may spell one out."""
-    from hvdlaunch.diagnosis.redaction import REMOVED, redact
+    from hvdlaunch.util.secrets import REMOVED, redact
 
     if isinstance(value, dict):
         return {name: _without_secrets(each) for name, each in value.items()}

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hvdlaunch.diagnosis import bundle
-from hvdlaunch.diagnosis.redaction import redact
+from hvdlaunch.util.secrets import redact
 from tests.support.logs import steps, traceback
 
 SECRET = "s3cr3t" * 5
