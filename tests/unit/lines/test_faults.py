@@ -1,0 +1,117 @@
+import shlex
+
+import pytest
+
+from hvdlaunch.launchers.lines.faults import (
+    asks_to_oversubscribe,
+    awaited_nodes,
+    inner_launcher,
+    started_too_often,
+    typographic_dash,
+)
+from hvdlaunch.launchers.lines.split import split_text
+
+EN, EM, MINUS = "\u2013", "\u2014", "\u2212"
+
+
+@pytest.mark.parametrize(
+    ("text", "meant"),
+    [
+        (f"mpirun {EN}np 4 python a.py", "-np"),
+        (f"mpirun -np 4 {EM}bind-to none python a.py", "--bind-to"),
+        (f"srun -{EN}ntasks=4 python a.py", "--ntasks"),
+        (f"srun --ntasks{EN}per-node=4 python a.py", "--ntasks-per-node"),
+        (f"torchrun {MINUS}{MINUS}nnodes 2 a.py", "--nnodes"),
+        (f"srun python {EN}u a.py", "-u"),
+        (f"mpirun -np 1 a : {EN}np 1 b", "-np"),
+        (f"srun -J {EN}name --comment=a{EN}b -Ja{EN}b python a.py", None),
+        (f"srun python a.py {EN}lr 'a {EM} b'", None),
+        (f"srun python 2020{EN}21.py", None),
+        (f"srun --new=a{EN}b ./a{EN}b", None),
+    ],
+)
+def test_a_typographic_dash_is_a_fault_only_where_an_option_was_meant(text, meant):
+    fault = typographic_dash(split_text(shlex.split(text)))
+    assert (fault and fault.fix.split()[-1]) == meant
+
+
+@pytest.mark.parametrize(
+    ("flags", "env", "expected"),
+    [
+        ("--oversubscribe", {}, True),
+        ("--map-by slot:OVERSUBSCRIBE", {}, True),
+        ("--mca rmaps_base_oversubscribe 1", {}, True),
+        ("", {"OMPI_MCA_rmaps_base_oversubscribe": "true"}, True),
+        ("", {"PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe"}, True),
+        ("--map-by slot:NOOVERSUBSCRIBE", {"OMPI_MCA_rmaps_base_oversubscribe": "0"}, False),
+    ],
+)
+def test_each_way_to_ask_for_oversubscription(flags, env, expected):
+    assert asks_to_oversubscribe(split_text(["mpirun", *flags.split(), "a"]), env) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("env A=1 torchrun a.py", "torchrun"),
+        ("singularity exec --nv -B /a:/b i.sif accelerate launch a.py", "accelerate"),
+        ("shifter deepspeed a.py", "deepspeed"),
+        ("apptainer exec i.sif python -m torch.distributed.run a.py", "python"),
+        ("apptainer exec i.sif python a.py --launcher torchrun", None),
+        ("apptainer exec i.sif ./train --launcher deepspeed", None),
+        ("apptainer exec -B /opt/deepspeed i.sif python a.py", None),
+        ("docker run --rm org/deepspeed python a.py", None),
+        ("python a.py mpirun", None),
+        ("accelerate env", None),
+    ],
+)
+def test_the_launcher_within_a_task_is_found(text, expected):
+    assert (inner_launcher(text.split()) or [None])[0] == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("torchrun a.py --nnodes 2", (1, 1)),
+        ("torchrun --nnodes=2:4 a.py", (2, 4)),
+        ("torchrun --nnodes $N a.py", None),
+        ("accelerate launch --num-machines=3 a.py", (3, 3)),
+        ("accelerate launch a.py --num_machines 3", None),
+        ("deepspeed --no_ssh --num_nodes 2 a.py", (2, 2)),
+        ("deepspeed --num_nodes 2 a.py", None),
+    ],
+)
+def test_the_nodes_that_a_launcher_waits_for(text, expected):
+    assert awaited_nodes(text.split()) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "tasks", "per_node", "sure"),
+    [
+        ("torchrun --nnodes 2 a.py", 4, 2, True),
+        ("torchrun --nnodes 2 a.py", 2, 1, None),
+        ("torchrun --nnodes 4 --rdzv_backend c10d a.py", 4, 2, None),
+        ("torchrun --nnodes $N a.py", 4, 2, False),
+        ("torchrun --nproc_per_node 2 a.py", 2, 2, True),
+        ("torchrun --master_port $PORT a.py", 2, 2, False),
+        ("torchrun $OPTIONS a.py", 2, 2, False),
+        ("deepspeed $OPTIONS a.py", 2, 2, False),
+        ("torchrun --standalone a.py", 2, 2, False),
+        ("torchrun a.py", 2, 1, False),
+        ("mpirun -np 4 a", 4, 2, True),
+        ("mpirun -np 2 a", 2, 1, True),
+        ("mpirun -np 2 -H localhost:2 a", 2, 1, False),
+        ("mpirun -np 4 a", 1, 1, None),
+        ("mpirun -np 1 a", 2, 2, None),
+        ("horovodrun -np 2 a", 2, 2, True),
+        ("accelerate launch --num_machines 2 --num_processes 4 a.py", 4, 2, True),
+        ("accelerate launch --multi_gpu a.py", 2, 2, True),
+        ("accelerate launch --num_processes 1 a.py", 2, 2, False),
+        ("accelerate launch --config_file c.yaml a.py", 2, 1, None),
+        ("deepspeed a.py", 2, 2, True),
+        ("deepspeed --no_ssh --num_nodes 2 a.py", 2, 1, None),
+    ],
+)
+def test_a_launcher_that_every_task_starts(text, tasks, per_node, sure):
+    fault = started_too_often(text.split(), tasks, per_node)
+    assert (fault and fault.sure) == sure
