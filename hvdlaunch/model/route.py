@@ -14,3 +14,8 @@ class Route(Data):
     mpi: Mpi | None = None
     pmi: str | None = None
     reason: str = ""  # why this is not the way that was asked for
+    program_calls_mpi: bool = False  # as with mpi4py, so MPI starts the ranks whatever the controller
+
+    @property
+    def starts_mpi(self) -> bool:
+        return self.program_calls_mpi or self.controller in ("mpi", "either")

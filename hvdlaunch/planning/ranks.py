@@ -1,5 +1,7 @@
 """One rank's place in the job, and the variables that follow from it."""
 
+import re
+import zlib
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -13,6 +15,16 @@ _RANK_AND_SIZE = {
     "torchrun": (("RANK", "WORLD_SIZE"),),
     "direct": (("HVDLAUNCH_RANK", "HVDLAUNCH_SIZE"),),
 }
+
+# What launchers tell one rank. A launcher that finds these takes itself for that rank, or refuses to start.
+_LAUNCHERS_OWN = re.compile(
+    r"OMPI_(COMM_WORLD_.*|UNIVERSE_SIZE|APP_CTX_NUM_PROCS|NUM_APP_CTX|FIRST_RANKS|FILE_LOCATION|ARGV|COMMAND)"
+    r"|OMPI_MCA_(orte_.*|ess.*|pmix|initial_wdir|num_procs)|PMIX_(?!MCA_).*|PMI_.*|HYDI_.*|MPI_LOCAL.*"
+    r"|HOROVOD_((LOCAL_|CROSS_)?(RANK|SIZE)|HOSTNAME|GLOO_RENDEZVOUS_.*|CONTROLLER)|HVDLAUNCH_(RANK|SIZE)"
+    r"|TORCHELASTIC_.*|PET_NODE_RANK|(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)"
+)
+_GIVEN = "HVDLAUNCH_GIVEN"
+_JOB = "HVDLAUNCH_JOB"
 
 
 class Place(NamedTuple):
@@ -60,3 +72,52 @@ def torch_variables(place: Place, master: Meeting) -> dict[str, str]:
         "MASTER_ADDR": master.address,
         "MASTER_PORT": str(master.port),
     }
+
+
+def ddp_variables(
+    place: Place, master: Meeting, launcher: str, trainer: bool, env: Mapping[str, str]
+) -> dict[str, str]:
+    """`trainer` is a library such as Lightning, which works its rank out from what it finds in `env`."""
+    variables = {} if launcher == "torchrun" else torch_variables(place, master)
+    if not trainer:
+        return variables
+    if place.size == 1:  # it may then use several GPUs by its own means
+        return {}
+    node = env.get("GROUP_RANK", "0") if launcher == "torchrun" else str(place.cross_rank)
+    variables |= {"GROUP_RANK": node} | {n: env[n] for n in ("MASTER_ADDR", "MASTER_PORT") if n in env}
+    if "SLURM_JOB_ID" in env:  # Lightning believes these, which describe mpirun's or torchrun's own task
+        variables |= {
+            "SLURM_PROCID": str(place.rank),
+            "SLURM_LOCALID": str(place.local_rank),
+            "SLURM_NODEID": node,
+            "SLURM_NTASKS": str(place.size),
+            "SLURM_NTASKS_PER_NODE": str(place.local_size),
+        }
+    return variables
+
+
+def with_note(env: Mapping[str, str], before: Mapping[str, str]) -> dict[str, str]:
+    """A rank's variables, with a note of those that its launch gave it. `before` is what its shim found."""
+    given = [name for name in env if name not in before or _LAUNCHERS_OWN.fullmatch(name)]
+    note = " ".join(_entry(name, env) for name in given if not name.startswith("SLURM_"))
+    return {**env, _GIVEN: note, _JOB: env.get("SLURM_JOB_ID", "")}
+
+
+def is_in_rank(env: Mapping[str, str]) -> bool:
+    """Not so in a job that a rank has queued, though it inherits that rank's variables."""
+    return env.get(_JOB) == env.get("SLURM_JOB_ID", "")
+
+
+def left_by_rank(env: Mapping[str, str]) -> list[str]:
+    """The variables that describe an earlier launch's rank. What has been changed since is the user's."""
+    note = set(env.get(_GIVEN, "").split())
+    names = [name for name in env if _entry(name, env) in note]
+    if "MASTER_ADDR" in env and not {"MASTER_ADDR", "MASTER_PORT"} <= set(names):
+        # A script that arranges its own meeting may come to the same numbers again.
+        names = [name for name in names if name not in ("MASTER_ADDR", "MASTER_PORT", "WORLD_SIZE")]
+    return [*names, *(name for name in (_GIVEN, _JOB, "HVDLAUNCH_LAUNCH") if name in env)]
+
+
+def _entry(name: str, env: Mapping[str, str]) -> str:
+    # Sixteen bits tell a changed value, and give no secret away.
+    return f"{name}:{zlib.crc32(env[name].encode(errors='replace')) & 0xFFFF:x}"
