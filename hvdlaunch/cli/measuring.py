@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hvdlaunch.cli import options
-from hvdlaunch.util.console import print_json, remark
+from hvdlaunch.util.console import print_json, remark, warn
 from hvdlaunch.util.errors import HvdlaunchError, InputError
-from hvdlaunch.util.files import write_atomically
+from hvdlaunch.util.files import check_replaceable, check_writable, write_atomically
 from hvdlaunch.util.units import parse_seconds
 
 if TYPE_CHECKING:
@@ -110,14 +110,15 @@ def workload(args: argparse.Namespace) -> "Workload":
 
 def check_outputs(args: argparse.Namespace, *others: Path) -> None:
     """`others` are the files that the command also reads or writes."""
-    from hvdlaunch.perf.report.output import check_plotting, check_writable
+    from hvdlaunch.perf.report.output import CSV, HTML, check_plotting
 
     taken = {path.resolve() for path in others}
-    for option, path in (("--csv", args.csv), ("--html", args.html)):
+    for option, path, kind in (("--csv", args.csv, CSV), ("--html", args.html, HTML)):
         if path:
             check_writable(path, option)
             if path.resolve() in taken:
                 raise InputError(f"{option} {path}: another option names this file too", "choose another")
+            check_replaceable(path, kind)
             taken.add(path.resolve())
     if args.html:
         check_plotting()
@@ -133,10 +134,19 @@ def present(args: argparse.Namespace, report: "Report", error: HvdlaunchError | 
         else:
             print(output.as_text(report), flush=True)
     finally:
-        for path, write in ((args.csv, output.as_csv), (args.html, output.as_html)):
+        for path, kind, write in (
+            (args.csv, output.CSV, output.as_csv),
+            (args.html, output.HTML, output.as_html),
+        ):
             if path:
-                write_atomically(path, write(report))
-                remark(f"wrote {path}")
+                try:
+                    check_replaceable(path, kind)  # again, since hours may have passed
+                    write_atomically(path, write(report))
+                    remark(f"wrote {path}")
+                except HvdlaunchError as failure:  # the other file is still written
+                    if error:
+                        warn(str(failure))
+                    error = error or failure
     if error:
         raise error
     return int(report.found_a_fault)

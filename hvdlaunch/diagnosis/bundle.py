@@ -2,15 +2,20 @@
 
 import io
 import os
+import re
 import tarfile
 import time
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
-from hvdlaunch.util.files import write_atomically
-from hvdlaunch.util.secrets import redact
+from hvdlaunch.util.files import Kind, check_replaceable, write_atomically
+from hvdlaunch.util.secrets import redact, secret_values
 
 KEPT_BYTES = 2 * 2**20  # of each end of a log
+
+_MAX_KNOWN = 200  # each costs a pass over the text
+_FOLDER = "hvdlaunch-bundle/"
 
 
 class Ends:
@@ -36,12 +41,23 @@ class Ends:
         return head.decode(errors="replace") + gap + tail.decode(errors="replace")
 
 
+def _is_bundle(start: bytes) -> bool:
+    try:
+        return zlib.decompressobj(wbits=31).decompress(start, len(_FOLDER)) == _FOLDER.encode()
+    except zlib.error:
+        return False
+
+
 def write(path: Path, members: Mapping[str, str]) -> None:
+    check_replaceable(path, Kind("a bundle of hvdlaunch's", _is_bundle))
+    # A secret that is named in one place may stand alone in another. `key: learning_rate` is none.
+    named = {value for text in members.values() for value in secret_values({"": text})}
+    known = sorted(value for value in named if re.search("[0-9]", value) and re.search("[A-Za-z]", value))
     archive = io.BytesIO()
     with tarfile.open(fileobj=archive, mode="w:gz") as tar:
         for name, text in members.items():
-            data = redact(text, os.environ).encode(errors="replace")
-            entry = tarfile.TarInfo(f"hvdlaunch-bundle/{name}")
+            data = redact(text, os.environ, known[:_MAX_KNOWN]).encode(errors="replace")
+            entry = tarfile.TarInfo(_FOLDER + name)
             entry.size, entry.mtime = len(data), int(time.time())
             tar.addfile(entry, io.BytesIO(data))
     write_atomically(path, archive.getvalue(), mode=0o600)

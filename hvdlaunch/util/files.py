@@ -2,13 +2,20 @@
 
 import codecs
 import contextlib
+import io
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from hvdlaunch.util.errors import HvdlaunchError, InputError
 
 MAX_TEXT_BYTES = 4 * 2**20
+
+_RECOGNISED_BYTES = 4096
+_CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+_KEPT_ATTRIBUTES = ("user.", "system.", "security.selinux")
 
 
 def data_folder(name: str) -> Path:
@@ -47,33 +54,149 @@ def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def write_atomically(path: Path, content: str | bytes, mode: int | None = None) -> None:
-    """Readers see the old file or the whole new one. An existing file keeps its mode, a link its target."""
+class Kind(NamedTuple):
+    """A kind of file that is written where the user says, and how one is told from its first bytes."""
+
+    name: str
+    recognises: Callable[[bytes], object]
+
+
+def check_replaceable(path: Path, kind: Kind) -> None:
+    """A slip such as `--csv train.py` must cost no file. An empty one holds nothing to lose."""
+    if not _is_stream(path) and os.path.isfile(path):
+        try:
+            with open(path, "rb") as file:
+                start = file.read(_RECOGNISED_BYTES)
+        except OSError:
+            start = b"?"
+        if start.strip() and not kind.recognises(start):
+            raise InputError(
+                f"{path} is there, and is not {kind.name}", "name another file, or delete that one"
+            )
+
+
+def check_writable(path: Path, option: str) -> None:
+    """Before long work, which a bad path would waste."""
+    folder = Path(os.path.realpath(path)).parent
+    if path.is_dir():
+        raise InputError(f"{option} {path}: this is a folder", "name a file")
+    if not _is_stream(path) and not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise InputError(
+            f"{option} {path}: cannot write in {folder}", "create that folder, or choose another"
+        )
+    _refuse_read_only(path)
+
+
+def write_atomically(path: Path, content: str | bytes, mode: int | None = None, *, new: bool = False) -> None:
+    """Readers see the old file or the whole new one. With `new`, no file is replaced.
+
+    Without `mode`, a file keeps its mode, owner, group, ACLs and hard links. A symbolic link is followed.
+    """
     data = content.encode("utf-8", "surrogateescape") if isinstance(content, str) else content
     target = Path(os.path.realpath(path))
-    temporary = target.with_name(f".{target.name[:200]}.{os.urandom(6).hex()}")
+    temporary = target.with_name(f".{target.name[:60]}.{os.urandom(6).hex()}")
     try:
-        if target.exists() and not target.is_file():  # /dev/stdout or a pipe: never replace it
-            path.write_bytes(data)
+        if _is_stream(path):
+            with open(path, "ab") as stream:
+                stream.write(data)
             return
-        if mode is None and target.exists():
-            mode = target.stat().st_mode & 0o7777
-        descriptor = os.open(
-            temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666 if mode is None else 0o600
-        )
-        with open(descriptor, "wb") as file:
+        _refuse_read_only(path)
+        inherits = mode is None and not new and target.exists()
+        private = inherits or mode is not None
+        with open(os.open(temporary, _CREATE, 0o600 if private else 0o666), "wb") as file:
             file.write(data)
             file.flush()
             if mode is not None:
-                os.fchmod(descriptor, mode)
-            os.fsync(descriptor)
-        os.replace(temporary, target)
+                os.fchmod(file.fileno(), mode)
+            alike = not inherits or _made_like(target, file.fileno())
+            os.fsync(file.fileno())
+        if new:
+            _claim(temporary, target)
+        elif alike:
+            os.replace(temporary, target)
+        else:
+            _overwrite(target, data, temporary)
     except OSError as error:
+        exists = isinstance(error, FileExistsError)
+        fix = "name another file" if exists else "check the folder, its permissions and your quota"
+        raise HvdlaunchError(f"could not write {path}: {error.strerror}", fix) from None
+    finally:
         with contextlib.suppress(OSError):
             temporary.unlink()
-        raise HvdlaunchError(
-            f"could not write {path}: {error.strerror}", "check the folder, its permissions and your quota"
-        ) from None
+
+
+def _is_stream(path: Path) -> bool:
+    """A pipe, a device, or /dev/stdout, which may lead to the file that our output is going to."""
+    is_descriptor = re.fullmatch(r"/dev/std(out|err)|/(dev|proc/self)/fd/[0-9]+", os.path.abspath(path))
+    return bool(is_descriptor) or (os.path.exists(path) and not os.path.isfile(path))
+
+
+def _refuse_read_only(path: Path) -> None:
+    """A rename would pass over the file's own permissions, and so would root."""
+    if os.path.isfile(path) and not (os.access(path, os.W_OK) and path.stat().st_mode & 0o222):
+        raise HvdlaunchError(f"could not write {path}: it is read-only", "make it writable, or use a copy")
+
+
+def _made_like(old: Path, descriptor: int) -> bool:
+    """Gives a new file all that the old one has beside its content. False if that cannot be done."""
+    try:
+        theirs, ours = old.stat(), os.fstat(descriptor)
+        if theirs.st_nlink > 1:
+            return False
+        if (theirs.st_uid, theirs.st_gid) != (ours.st_uid, ours.st_gid):
+            os.fchown(descriptor, theirs.st_uid, theirs.st_gid)
+        os.fchmod(descriptor, theirs.st_mode & 0o7777)
+        wanted, present = _attributes(old), _attributes(descriptor)
+        for name in present.keys() - wanted.keys():  # the folder's default ACL
+            os.removexattr(descriptor, name)
+        for name, value in wanted.items() - present.items():
+            os.setxattr(descriptor, name, value)
+    except OSError:
+        return False
+    return True
+
+
+def _attributes(file: Path | int) -> dict[str, bytes]:
+    """ACLs are among them. Lustre's and the kernel's own describe one inode, and are not ours to copy."""
+    try:
+        names = os.listxattr(file)
+    except OSError:  # the file system has none
+        return {}
+    return {name: os.getxattr(file, name) for name in names if name.startswith(_KEPT_ATTRIBUTES)}
+
+
+def _claim(temporary: Path, target: Path) -> None:
+    try:
+        os.link(temporary, target)
+    except OSError:  # it exists, or the file system has no hard links
+        os.close(os.open(target, _CREATE, 0o600))
+        os.replace(temporary, target)
+
+
+def _overwrite(target: Path, data: bytes, copy: Path) -> None:
+    """In place, which alone keeps hard links and another's ownership. `copy` outlasts a failure."""
+    with open(target, "r+b", buffering=0) as file:
+        size = file.seek(0, os.SEEK_END)
+        try:  # the part that needs room comes first, so a full disk leaves the old content whole
+            _write_all(file, data[size:])
+        except OSError:
+            file.truncate(size)
+            raise
+        try:
+            file.seek(0)
+            _write_all(file, data[:size])
+            file.truncate(len(data))
+        except OSError as error:
+            kept = copy.rename(f"{copy}.new")
+            raise HvdlaunchError(
+                f"{target} is half written: {error.strerror}", f"copy {kept} over it"
+            ) from None
+
+
+def _write_all(file: io.RawIOBase, data: bytes) -> None:
+    while data:
+        data = data[file.write(data) :]
+    os.fsync(file.fileno())
 
 
 def find_upwards(name: str, start: Path) -> Path | None:

@@ -9,6 +9,7 @@ from pathlib import Path
 from hvdlaunch.cli import measuring, options
 from hvdlaunch.model.spec import JobSpec
 from hvdlaunch.util.errors import InputError
+from hvdlaunch.util.files import check_writable
 from hvdlaunch.util.units import parse_seconds, time_in_words
 
 _SPARE_MINUTES = 5
@@ -58,7 +59,6 @@ def _with_time_for(spec: JobSpec, budget: float) -> JobSpec:
 
 
 def execute(args: argparse.Namespace) -> int:
-    from hvdlaunch.perf.report.output import check_writable
     from hvdlaunch.perf.tune.profile import with_changes
     from hvdlaunch.perf.tune.space import parse_knobs
     from hvdlaunch.workflows.launch.allocate import needs_allocation, rerun_in_allocation

@@ -3,8 +3,7 @@
 import base64
 import datetime
 import importlib.util
-import os
-from pathlib import Path
+import re
 
 import hvdlaunch
 from hvdlaunch.perf.report.model import Report
@@ -12,20 +11,12 @@ from hvdlaunch.perf.report.sections import sections_of
 from hvdlaunch.perf.tables import Cell, aligned, csv_text, printable
 from hvdlaunch.util.console import count
 from hvdlaunch.util.errors import InputError
+from hvdlaunch.util.files import Kind
 from hvdlaunch.util.templates import render
 
 MAX_TERMINAL_PAIRS = 32
-
-
-def check_writable(path: Path, option: str) -> None:
-    """Before the measuring, which a bad path would waste."""
-    folder = Path(os.path.realpath(path)).parent
-    if path.is_dir():
-        raise InputError(f"{option} {path}: this is a folder", "name a file")
-    if not (path.exists() and not path.is_file()) and not (folder.is_dir() and os.access(folder, os.W_OK)):
-        raise InputError(
-            f"{option} {path}: cannot write in {folder}", "create that folder, or choose another"
-        )
+CSV = Kind("a report of hvdlaunch's in CSV", re.compile(rb'"table","').match)
+HTML = Kind("a report of hvdlaunch's in HTML", re.compile(rb"<title>hvdlaunch (bench|tune)</title>").search)
 
 
 def check_plotting() -> None:

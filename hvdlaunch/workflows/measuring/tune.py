@@ -114,7 +114,7 @@ def _save(runner: Runner, present: Resolved, tuning: Tuning, target: Path) -> Tu
         f"{count(len(layout.hosts), 'node')}: {tuning.speedup:.2f} times as fast"
     )
     try:
-        write_atomically(target, profile_text(present, winner, description, target))
+        write_atomically(target, profile_text(present, winner, description, target), new=True)
     except HvdlaunchError as error:  # the result has cost too much to be lost over this
         options = shell.join([f"--set={key}={value}" for key, value in winner.items()])
         return replace(
