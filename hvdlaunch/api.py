@@ -6,10 +6,14 @@ import time
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Literal
 
+import msgspec
+
 from hvdlaunch.config.options import OPTIONS, overrides_from
 from hvdlaunch.model.plan import Plan
+from hvdlaunch.planning.job_script import guard_secrets
 from hvdlaunch.util.errors import InputError, did_you_mean
-from hvdlaunch.workflows.settings import job_spec
+from hvdlaunch.workflows.outputs import check_logs
+from hvdlaunch.workflows.settings import job_spec, naming
 from hvdlaunch.workflows.submission.plan_job import SweepPart, is_script, plan_job, profile_for
 
 if TYPE_CHECKING:
@@ -49,9 +53,12 @@ def plan(
     overrides = overrides_from(options, settings)
     words = [str(word) for word in ([command] if isinstance(command, str | os.PathLike) else command)]
     script = is_script(words, kind)
-    spec = job_spec(profile_for(words, script, _text(profile)), overrides, _text(lock), no_lock)
+    spec, files = job_spec(profile_for(words, script, _text(profile)), overrides, _text(lock), no_lock)
     parts = [sweep] if isinstance(sweep, str | os.PathLike | Mapping) else sweep
-    return plan_job(spec, words, script, plain, [*filter(None, parts)], sweep_limit)
+    made = plan_job(spec, words, script, plain, [*filter(None, parts)], sweep_limit)
+    check_logs(made)
+    made = msgspec.structs.replace(made, remarks=(*naming(files), *made.remarks))
+    return guard_secrets(made) if made.kind == "script" else made
 
 
 def submit(plan: Plan) -> "Job":

@@ -8,6 +8,7 @@ from hvdlaunch.config.options import GROUPS, overrides_from
 from hvdlaunch.model.layout import Host
 from hvdlaunch.model.override import Override
 from hvdlaunch.model.spec import JobSpec
+from hvdlaunch.util.console import remark
 
 if TYPE_CHECKING:
     from hvdlaunch.config.layers import Resolved
@@ -64,13 +65,25 @@ def overrides(args: argparse.Namespace) -> list[Override]:
 def resolved(args: argparse.Namespace) -> "Resolved":
     from hvdlaunch.workflows import settings
 
-    return settings.resolved(args.profile, overrides(args))
+    found = settings.resolved(args.profile, overrides(args))
+    _name_once(args, found.files)
+    return found
 
 
 def job_spec(args: argparse.Namespace) -> JobSpec:
     from hvdlaunch.workflows import settings
 
-    return settings.job_spec(args.profile, overrides(args), args.lock, args.no_lock)
+    spec, files = settings.job_spec(args.profile, overrides(args), args.lock, args.no_lock)
+    _name_once(args, files)
+    return spec
+
+
+def _name_once(args: argparse.Namespace, files: tuple[str, ...]) -> None:
+    from hvdlaunch.workflows import settings
+
+    for text in () if getattr(args, "files_named", False) else settings.naming(files):
+        remark(text)
+    args.files_named = True
 
 
 def hosts(args: argparse.Namespace) -> tuple[Host, ...]:

@@ -1,6 +1,7 @@
 """argparse, with our errors, and with everything after PROGRAM left untouched."""
 
 import argparse
+import os
 import re
 import shutil
 from collections.abc import Iterable
@@ -8,6 +9,7 @@ from typing import Any, NoReturn
 
 from hvdlaunch.util.console import warn
 from hvdlaunch.util.errors import InputError, nearest
+from hvdlaunch.util.secrets import ARGUMENTS_VARIABLE, redact
 
 # Names that no training script is likely to have for itself.
 _PLAINLY_OURS = (
@@ -24,9 +26,13 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         unknown = re.match(r"unrecognized arguments: (-[^\s=]+)", message)
         guess = unknown and nearest(unknown[1], self._option_string_actions)
-        raise InputError(message, f"did you mean {guess}?" if guess else f"see `{self.prog} --help`")
+        raise InputError(redact(message), f"did you mean {guess}?" if guess else f"see `{self.prog} --help`")
 
     def parse_known_args(self, args: Iterable[str] | None = None, namespace: Any = None) -> Any:
+        if handed_over := os.environ.pop(ARGUMENTS_VARIABLE, ""):
+            import json
+
+            args = json.loads(handed_over)
         if not any(action.nargs == argparse.REMAINDER for action in self._actions):
             return super().parse_known_args(None if args is None else list(args), namespace)
         ours, command, after_dashes = self._split(list(args or ()))

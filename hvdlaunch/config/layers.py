@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import msgspec
 
 from hvdlaunch.config.overrides import override_layer
-from hvdlaunch.config.sources import Layer, config_layers, profile_layers
+from hvdlaunch.config.secret_arguments import move_to_env
+from hvdlaunch.config.sources import Layer, Level, config_layers, profile_layers
 from hvdlaunch.config.typed import KeyPath, Reader
 from hvdlaunch.model.override import Override as Override
 from hvdlaunch.model.settings import Settings
@@ -26,6 +27,7 @@ class Resolved(NamedTuple):
     origins: dict[str, str]  # dotted key -> `file:line` or the option
     explicit: tuple[str, ...]  # the keys that options set
     path: Path | None = None  # the profile's file
+    files: tuple[str, ...] = ()  # all that were read but the built-in ones, the weakest first
 
     def spec(self) -> JobSpec:
         return JobSpec(SPEC_VERSION, self.profile, self.settings, self.explicit)
@@ -48,11 +50,14 @@ def resolve(profile: str | None = None, overrides: Iterable[Override] = ()) -> R
     merged: dict[str, Any] = {}
     origins: dict[str, str] = {}
     # The sort is stable, so a profile beats the config.yaml beside it.
-    for layer in sorted([*configs, *chain, *options], key=lambda layer: layer.level):
+    layers = sorted([*configs, *chain, *options], key=lambda layer: layer.level)
+    for layer in layers:
         _merge(merged, {k: v for k, v in layer.data.items() if k not in _ABOUT_THE_FILE}, layer, (), origins)
+    move_to_env(merged, origins)
     by_options = {place for layer in options for place in layer.places.values()}
     explicit = tuple(key for key, origin in origins.items() if origin in by_options)
-    return Resolved(name, msgspec.convert(merged, Settings), origins, explicit, chain[-1].path)
+    files = tuple(str(layer.path) for layer in layers if layer.path and layer.level is not Level.BUILT_IN)
+    return Resolved(name, msgspec.convert(merged, Settings), origins, explicit, chain[-1].path, files)
 
 
 def overridden(spec: JobSpec, overrides: Iterable[Override]) -> JobSpec:
@@ -64,6 +69,7 @@ def overridden(spec: JobSpec, overrides: Iterable[Override]) -> JobSpec:
     origins: dict[str, str] = {}
     for layer in layers:
         _merge(merged, layer.data, layer, (), origins)
+    move_to_env(merged, origins)
     explicit = tuple(dict.fromkeys([*spec.explicit, *origins]))
     return msgspec.structs.replace(spec, settings=msgspec.convert(merged, Settings), explicit=explicit)
 

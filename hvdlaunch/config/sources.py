@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hvdlaunch.config import locations, tree
+from hvdlaunch.config import locations, tree, trust
 from hvdlaunch.config.typed import KeyPath, Reader
 from hvdlaunch.model.settings import PROFILE_VERSION, ConfigFile, ProfileFile
 from hvdlaunch.util.errors import InputError, did_you_mean
@@ -45,7 +45,21 @@ def config_layers(reader: Reader) -> list[Layer]:
         (Level.USER, _yaml_file(locations.user_folder() / "config")),
         (Level.PROJECT, locations.project_file()),
     ]
-    return [read_layer(Found(level, path), ConfigFile, reader) for level, path in files if path]
+    layers = [read_layer(Found(level, path), ConfigFile, reader) for level, path in files if path]
+    # You chose the site's folder and any profile that you name, but a project's file is merely found.
+    if (project := files[-1][1]) and (owner := trust.other_owner(project)):
+        trust.require_accepted(project, owner, trust.commands_in(layers[-1].data, named_profiles()))
+    return layers
+
+
+def accept_project_file(path: Path) -> dict[str, Any]:
+    """Returns the settings that it may now use."""
+    reader = Reader()
+    layer = read_layer(Found(Level.PROJECT, path), ConfigFile, reader)
+    reader.raise_mistakes()
+    if commands := trust.commands_in(layer.data, named_profiles()):
+        trust.accept(path, commands)
+    return commands
 
 
 def site_help() -> str | None:

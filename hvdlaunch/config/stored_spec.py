@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from hvdlaunch.model.spec import SPEC_VERSION, JobSpec
+from hvdlaunch.model.spec import GIVEN_PREFIX, SPEC_VERSION, JobSpec
 from hvdlaunch.util.errors import LaunchError
 from hvdlaunch.util.files import read_bytes
 
@@ -30,4 +30,11 @@ def carried_spec(path: str | None) -> JobSpec | None:
         raise LaunchError(
             f"this job script has format {spec.version}, from a newer hvdlaunch", "use that version"
         )
-    return spec
+    return spec if spec.prepared else _with_secrets(spec)
+
+
+def _with_secrets(spec: JobSpec) -> JobSpec:
+    names = (key.removeprefix("env.") for key in spec.explicit if key.startswith("env."))
+    given = {name: os.environ[GIVEN_PREFIX + name] for name in names if GIVEN_PREFIX + name in os.environ}
+    settings = msgspec.structs.replace(spec.settings, env=given | spec.settings.env)
+    return msgspec.structs.replace(spec, settings=settings)

@@ -1,9 +1,11 @@
 """What `submit` would queue. A dry run prints it, and a submission sends that very text."""
 
+import os
 from typing import Literal
 
 from hvdlaunch.model.data import Data
-from hvdlaunch.model.spec import JobSpec
+from hvdlaunch.model.spec import JobSpec, Sweep
+from hvdlaunch.util.secrets import redact_data, secret_values, secrets_in
 
 
 class NodeShape(Data):
@@ -46,6 +48,19 @@ class Plan(Data):
     script_args: tuple[str, ...] = ()
     remarks: tuple[str, ...] = ()
     secrets: dict[str, str] = {}  # reach the job through sbatch's environment alone; never store them
+
+    def __repr__(self) -> str:
+        """Short, since the script and the settings may spell out a secret."""
+        return f"<Plan of the {self.kind} {redact_data(self.command, self.secret_values())}: {self.summary}>"
+
+    def secret_values(self) -> list[str]:
+        """Those that we know of. A user's script may spell out more, which are found by their names."""
+        settings, sweep = self.spec.settings, self.spec.sweep or Sweep((), ())
+        found = [*self.secrets.values(), *secret_values(os.environ), *secrets_in(self.command)]
+        found += secrets_in([*settings.setup, *settings.node_setup, *settings.node_teardown])
+        for trial in range(len(sweep.trials)):
+            found += secret_values(sweep.values(trial))
+        return list(dict.fromkeys(found))
 
     def directive(self, name: str) -> str | None:
         return next((each.value for each in self.directives if each.name == name), None)

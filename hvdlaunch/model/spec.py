@@ -7,6 +7,7 @@ from hvdlaunch.model.settings import Settings
 from hvdlaunch.util.secrets import redact_values
 
 SPEC_VERSION = 1
+GIVEN_PREFIX = "HVDLAUNCH_SECRET_"  # a secret of `env` as it was submitted, whatever the user's script sets
 
 
 class Draft(Data):

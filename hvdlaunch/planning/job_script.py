@@ -11,7 +11,7 @@ import msgspec
 from hvdlaunch import __version__
 from hvdlaunch.model.plan import Directive, NodeShape, Plan
 from hvdlaunch.model.program import Program
-from hvdlaunch.model.spec import Draft, JobSpec
+from hvdlaunch.model.spec import GIVEN_PREFIX, Draft, JobSpec
 from hvdlaunch.planning.directives import directive_line, explicit_arguments, job_directives
 from hvdlaunch.planning.draft import sketch
 from hvdlaunch.planning.environment import setup_script
@@ -19,7 +19,7 @@ from hvdlaunch.planning.program import describe
 from hvdlaunch.planning.shape import check_gpus, check_scale, in_words, job_shape
 from hvdlaunch.util import shell
 from hvdlaunch.util.errors import InputError
-from hvdlaunch.util.secrets import is_secret
+from hvdlaunch.util.secrets import is_secret, redact_words
 from hvdlaunch.util.templates import render
 
 if TYPE_CHECKING:
@@ -63,6 +63,7 @@ def plan_program(
         profile=spec.profile,
         summary=summary,
         directives=[directive_line(directive) for directive in directives],
+        sketch=drawn,
         pins=pins,
         hierarchical=pins.get("HOROVOD_HIERARCHICAL_ALLREDUCE") == "1",
         environment=script_environment,
@@ -94,10 +95,29 @@ def plan_program(
 
 
 def without_secrets(spec: JobSpec) -> tuple[JobSpec, dict[str, str]]:
-    env = spec.settings.env
+    """Their names stay, among the explicit keys, so that the job knows what was held back."""
+    env, replace = spec.settings.env, msgspec.structs.replace
     secrets = {name: value for name, value in env.items() if value is not None and is_secret(name, value)}
     public = {name: value for name, value in env.items() if name not in secrets}
-    return msgspec.structs.replace(spec, settings=msgspec.structs.replace(spec.settings, env=public)), secrets
+    explicit = tuple(dict.fromkeys([*spec.explicit, *(f"env.{name}" for name in secrets)]))
+    return replace(spec, settings=replace(spec.settings, env=public), explicit=explicit), secrets
+
+
+def guard_secrets(plan: Plan) -> Plan:
+    """A user's script stops if a secret is missing, and gets its secret arguments off sbatch's line."""
+    lines, public = "", tuple(redact_words(plan.script_args))
+    if plan.secrets:
+        lines += render("secrets.sh.j2", secrets=list(plan.secrets), keep=f"export {GIVEN_PREFIX}")
+    if public != plan.script_args:
+        # A script that queues itself again may pass other arguments.
+        lines += (
+            f'if [ "$*" = {shell.quote(" ".join(public))} ]; then set -- {shell.join(plan.script_args)}; fi\n'
+        )
+    head = re.match(r"(?:[ \t]*(?:#.*)?\n)*", plan.script)
+    assert head
+    return msgspec.structs.replace(
+        plan, script=head[0] + lines + plan.script[head.end() :], script_args=public
+    )
 
 
 def job_name(program: Program) -> str:

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 REMOVED = "REMOVED"
+ARGUMENTS_VARIABLE = "HVDLAUNCH_ARGUMENTS"  # as JSON, for a command of ours that we start again
 MIN_SECRET_LENGTH = 6  # a shorter value would match all over a log, so it is found by its name alone
 
 # These are matched against a name's words, in capitals and joined by underscores.
@@ -24,7 +25,10 @@ _HARMLESS_PHRASE = (
     r"|KEY_VALUE|(BY|COM|(ASK|FORWARD|BACKWARD|FIRST|SECOND|SINGLE|MULTI|LOW|HIGH)_?)PASS|PASS_AT"
     r")(?![^_])"
 )
-_ABOUT_A_SECRET = r"_(FILE|PATH|DIR|SOCK|TYPE|NAME|LEN|LENGTH|SIZE|DIM|COUNT|LIMIT|BUDGET|RATE|TIMEOUT|ERROR|IDS)$|TOKEN_ID$"
+_ABOUT_A_SECRET = (
+    r"_(FILE|PATH|DIR|SOCK|TYPE|NAME|LEN|LENGTH|SIZE|DIM|COUNT|LIMIT|BUDGET|RATE|TIMEOUT|ERROR|IDS)$"
+    r"|TOKEN_ID$"
+)
 _SWITCHES = ("0", "1", "true", "false", "yes", "no", "on", "off", "none", "null")
 
 _NAME = r"(?=[\w-]{0,60}?(?i:token|secret|pass|pw|key|cred|auth|jwt|pat|webhook|cookie|sig))[\w-]{1,80}"
@@ -98,6 +102,20 @@ def secret_values(variables: Mapping[str, str]) -> Iterator[str]:
 def secrets_in(words: Sequence[str]) -> Iterator[str]:
     for word, start in zip(words, _value_starts(words), strict=True):
         yield from secret_values({"": word}) if start is None else [word[start:]]
+
+
+def secret_assignments(items: Iterable[str]) -> dict[str, str]:
+    pairs = (item.partition("=") for item in items)
+    return {
+        name: value for name, _, value in pairs if value and name.isidentifier() and is_secret(name, value)
+    }
+
+
+def from_export(text: str) -> tuple[str, dict[str, str]]:
+    """Slurm's --export with bare names for its secrets, which it then takes from the environment."""
+    items = text.split(",")
+    secrets = secret_assignments(items)
+    return ",".join(name if (name := item.partition("=")[0]) in secrets else item for item in items), secrets
 
 
 def _is_named_secret(name: str, value: str) -> bool:

@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 _CONTROL = re.compile("[\x00-\x1f\x7f\udc80-\udcff]")
 _WIDTH = 96
@@ -45,6 +45,11 @@ def wrapped(argv: Sequence[str], indent: str = "    ") -> str:
         else:
             lines.append(group)
     return f" \\\n{indent}".join(lines)
+
+
+def bash(text: str, env: Mapping[str, str]) -> tuple[list[str], dict[str, str]]:
+    """The command and environment that run `text`. It may hold a secret, and a command line is public."""
+    return ["bash", "-c", 'eval "unset HVDLAUNCH_TEXT; $HVDLAUNCH_TEXT"'], {**env, "HVDLAUNCH_TEXT": text}
 
 
 def comment(text: str) -> str:

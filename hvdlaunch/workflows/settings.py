@@ -1,12 +1,14 @@
 """From a profile and options to the settings that a job carries."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from hvdlaunch.config.layers import Resolved, resolve
 from hvdlaunch.model.override import Override
 from hvdlaunch.model.spec import JobSpec
+from hvdlaunch.util import shell
 from hvdlaunch.util.errors import InputError
 from hvdlaunch.workflows.lock import attach_lock
+from hvdlaunch.workflows.outputs import check_horovods_files
 
 
 def resolved(profile: str | None, overrides: Iterable[Override]) -> Resolved:
@@ -18,7 +20,17 @@ def resolved(profile: str | None, overrides: Iterable[Override]) -> Resolved:
     return found
 
 
-def job_spec(profile: str | None, overrides: Iterable[Override], lock: str | None, no_lock: bool) -> JobSpec:
+def job_spec(
+    profile: str | None, overrides: Iterable[Override], lock: str | None, no_lock: bool
+) -> tuple[JobSpec, tuple[str, ...]]:
+    """With the files that it came from."""
     if lock and no_lock:
         raise InputError("--lock and --no-lock contradict each other", "give one")
-    return attach_lock(resolved(profile, overrides).spec(), lock, no_lock)
+    found = resolved(profile, overrides)
+    check_horovods_files(found.settings.horovod)
+    spec = attach_lock(found.spec(), lock, no_lock)
+    return spec, (*found.files, *filter(None, [spec.lock_path]))
+
+
+def naming(files: Sequence[str]) -> list[str]:
+    return [f"using {shell.comment(', '.join(files))}"] if files else []

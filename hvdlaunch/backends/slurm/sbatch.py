@@ -8,27 +8,50 @@ from pathlib import Path
 from hvdlaunch.backends.slurm import client
 from hvdlaunch.model.plan import Directive, Plan
 from hvdlaunch.util.errors import LaunchError
+from hvdlaunch.util.secrets import from_export
 
 _NOT_OF_A_JOB = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
 _NEVER_SENT = r"connect failure|onfiguration (source|file)"
 _NO_ANSWER = r"Unable to contact|timed out|Zero Bytes|Connection reset|(send|receive) failure"
 _MAX_TRIALS = 16
-_NEVER_THE_CAUSE = ("job-name", "output", "error", "open-mode")
+_NEVER_THE_CAUSE = ("job-name", "output", "error", "open-mode", "export")
+_VARIABLES = {
+    "job-name": "JOB_NAME", "output": "OUTPUT", "error": "ERROR", "array": "ARRAY_INX", "export": "EXPORT",
+}  # fmt: skip
 
 
 class Unconfirmed(LaunchError):
     """sbatch got no answer to a request that it had sent, so the job may be queued all the same."""
 
 
+def asked(plan: Plan, name: str) -> str | None:
+    """An option's value, as sbatch decides it: its arguments, then its variables, then the script."""
+    given = [word.partition("=")[2] for word in plan.sbatch_args if word.startswith(f"--{name}=")]
+    variable = os.environ.get(f"SBATCH_{_VARIABLES[name]}") if name in _VARIABLES else None
+    return given[-1] if given else variable or plan.directive(name)
+
+
 def queue(plan: Plan, file: Path | None = None, env: Mapping[str, str] = {}) -> str:
     """Returns `id` or `id;cluster`. `file` holds the plan's script; Slurm shows its path with the job."""
-    source = (str(file or "/dev/stdin"), *plan.script_args)
-    reply = _sbatch(plan, "" if file else plan.script, ("--parsable", *plan.sbatch_args, *source), env)
+    export, secrets = _export(plan)
+    arguments = ("--parsable", *plan.sbatch_args, *export, str(file or "/dev/stdin"), *plan.script_args)
+    reply = _sbatch(plan, "" if file else plan.script, arguments, {**secrets, **env})
+    if file and reply.status and "Unable to open file" in reply.err:  # a site's wrapper runs it elsewhere
+        return queue(plan, None, env)
     # A site's wrapper may print more than the id.
     ids = re.findall(r"^(?:Submitted batch job )?([0-9]+(?:;\S+)?)\s*$", reply.out, re.MULTILINE)
     if reply.status == 0 and ids:
         return str(ids[-1])
     raise refusal(plan, reply)
+
+
+def _export(plan: Plan) -> tuple[list[str], dict[str, str]]:
+    """Where --export would leave the secrets out, the same with their names; and the secrets in it."""
+    listed, own = from_export(asked(plan, "export") or "ALL")
+    items = [item for item in listed.split(",") if item.upper() not in ("NONE", "NIL")]
+    if not plan.secrets or "ALL" in map(str.upper, items):
+        return [], {}
+    return [f"--export={','.join(dict.fromkeys([*items, *plan.secrets]))}"], own
 
 
 def trial(plan: Plan) -> client.Reply:
@@ -116,4 +139,4 @@ def _sbatch(
             for name, value in env.items()
             if not name.startswith("SLURM") or name in _NOT_OF_A_JOB
         }
-    return client.call("sbatch", *arguments, stdin=os.fsencode(script), env={**env, **plan.secrets, **more})
+    return client.call("sbatch", *arguments, stdin=os.fsencode(script), env={**env, **more, **plan.secrets})

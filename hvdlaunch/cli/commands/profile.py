@@ -1,7 +1,9 @@
-"""`hvdlaunch profile list`, `show` and `detect`."""
+"""`hvdlaunch profile list`, `show`, `detect` and `accept`."""
 
 import argparse
+import os
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -9,12 +11,13 @@ import yaml
 
 from hvdlaunch.cli import options
 from hvdlaunch.config.layers import resolve
-from hvdlaunch.config.sources import named_profiles
+from hvdlaunch.config.sources import accept_project_file, named_profiles
+from hvdlaunch.config.trust import in_lines
 from hvdlaunch.model.settings import PROFILE_VERSION
 from hvdlaunch.util import shell
 from hvdlaunch.util.console import print_json, warn
 from hvdlaunch.util.errors import InputError
-from hvdlaunch.util.secrets import is_secret
+from hvdlaunch.util.secrets import is_secret, redact_data
 
 _COMMENT_COLUMN = 44
 
@@ -30,12 +33,23 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     options.add_set_option(show)
     detect = actions.add_parser("detect", help="print a profile for this node; run it on a compute node")
+    accept = actions.add_parser("accept", help="let another user's hvdlaunch.yaml run its commands as you")
+    accept.add_argument("file", metavar="FILE", type=Path, help="as the refusal names it")
     for each in (listing, show, detect):
         each.add_argument("--json", action="store_true", help="print JSON")
 
 
 def execute(args: argparse.Namespace) -> int:
-    return {"list": _list, "show": _show, "detect": _detect}[args.action](args)
+    return {"list": _list, "show": _show, "detect": _detect, "accept": _accept}[args.action](args)
+
+
+def _accept(args: argparse.Namespace) -> int:
+    commands = accept_project_file(Path(os.path.realpath(args.file.parent), args.file.name))
+    if commands:
+        print(f"accepted {args.file}, until one of these changes:{in_lines(commands)}")
+    else:
+        print(f"{args.file} runs nothing, so there is nothing to accept")
+    return 0
 
 
 def _list(args: argparse.Namespace) -> int:
@@ -81,7 +95,7 @@ def _as_written(data: dict[str, Any], origins: dict[str, str], prefix: str) -> d
             written[name] = inner
         elif prefix + name in origins:
             hidden = prefix == "env." and value and is_secret(name, str(value))
-            written[name] = "(hidden)" if hidden else list(value) if isinstance(value, tuple) else value
+            written[name] = "(hidden)" if hidden else redact_data(value)
     return written
 
 

@@ -9,9 +9,11 @@ from hvdlaunch.backends.slurm import client
 from hvdlaunch.cli import options
 from hvdlaunch.config.options import OPTIONS
 from hvdlaunch.model.plan import Plan
+from hvdlaunch.model.spec import Sweep
 from hvdlaunch.util import shell
 from hvdlaunch.util.console import print_json, remark
 from hvdlaunch.util.errors import LaunchError
+from hvdlaunch.util.secrets import redact, redact_data, redact_words
 
 if TYPE_CHECKING:
     from hvdlaunch.jobs.state import Status
@@ -60,19 +62,19 @@ def _plan(args: argparse.Namespace) -> Plan:
     )
 
 
-def _as_json(plan: Plan) -> dict[str, object]:
+def _as_json(plan: Plan, to_run: bool) -> dict[str, object]:
+    """Only a script that is printed to be run keeps the secrets that were typed into it."""
+    sweep, secrets = (plan.spec.sweep or Sweep((), ())).public(), plan.secret_values()
     return {
         "kind": plan.kind,
         "profile": plan.spec.profile,
-        "command": plan.command,
+        "command": redact_data(plan.command, secrets),
         "summary": plan.summary,
         "shape": plan.shape,
-        "directives": {directive.name: directive.value for directive in plan.directives},
-        "trials": [plan.spec.sweep.values(n) for n in range(len(plan.spec.sweep.trials))]
-        if plan.spec.sweep
-        else [],
+        "directives": redact_data({directive.name: directive.value for directive in plan.directives}),
+        "trials": [sweep.values(trial) for trial in range(len(sweep.trials))],
         "remarks": plan.remarks,
-        "script": plan.script,
+        "script": plan.script if to_run else redact(plan.script, known=secrets),
     }
 
 
@@ -83,12 +85,12 @@ def execute(args: argparse.Namespace) -> int:
     for text in (f"{taken}, profile {plan.spec.profile}: {plan.summary}", *plan.remarks):
         remark(text)
     if args.dry_run or (args.plain and not args.wait and not args.parsable):
-        print_json(_as_json(plan)) if args.json else print(plan.script, end="")
+        print_json(_as_json(plan, to_run=True)) if args.json else print(plan.script, end="")
         return 0
     if not client.available():
         head = args.argv[1 : len(args.argv) - len(args.command)]
         run = ["hvdlaunch", "run", *(word for word in head if word not in _ONLY_FOR_SUBMIT), *args.command]
-        fix = f"load your site's Slurm module, or run it on this machine: {shell.join(run)}"
+        fix = f"load your site's Slurm module, or run it on this machine: {shell.join(redact_words(run))}"
         raise LaunchError("there is no Slurm here: sbatch is not on PATH", fix)
     job = api.submit(plan)
     if args.parsable and not args.json:
@@ -97,7 +99,7 @@ def execute(args: argparse.Namespace) -> int:
         print(f"Submitted batch job {job.id}", flush=True)
     status = _wait(job) if args.wait else None
     if args.json:
-        print_json({"job_id": job.id, **_as_json(plan), "exit_status": status})
+        print_json({"job_id": job.id, **_as_json(plan, to_run=False), "exit_status": status})
     return status or 0
 
 

@@ -7,12 +7,12 @@ from typing import Any
 
 from hvdlaunch.node.state import NodeState
 from hvdlaunch.util.errors import HvdlaunchError
+from hvdlaunch.util.shell import bash
 
 
 def _run(node: NodeState, text: str) -> int:
-    with subprocess.Popen(
-        ["bash", "-c", text], env=node.env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
-    ) as shell:
+    argv, env = bash(text, node.env)
+    with subprocess.Popen(argv, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as shell:
         assert shell.stdout
         reader = threading.Thread(target=_pass_on, args=(node, os.dup(shell.stdout.fileno())), daemon=True)
         reader.start()
@@ -35,6 +35,7 @@ def set_up(node: NodeState, request: dict[str, Any]) -> None:
             raise HvdlaunchError(f"--node-setup ended with status {status}", "see its output above")
 
 
-def tear_down(node: NodeState, request: None) -> int:
-    statuses = [_run(node, text) for text in node.kept.pop("teardown", ())]
+def tear_down(node: NodeState, request: dict[str, Any] | None) -> int:
+    """A spare agent has set nothing up, and is told the lines."""
+    statuses = [_run(node, text) for text in node.kept.pop("teardown", (request or {}).get("teardown", ()))]
     return next(filter(None, statuses), 0)

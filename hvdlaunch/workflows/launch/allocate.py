@@ -1,5 +1,6 @@
 """Getting nodes for a command that works in an allocation, such as `check -N 2`."""
 
+import json
 import os
 import subprocess
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ from hvdlaunch.planning.shape import check_scale, in_words, job_shape
 from hvdlaunch.supervise.signals import SignalTrap
 from hvdlaunch.util import own_install
 from hvdlaunch.util.console import remark
+from hvdlaunch.util.secrets import ARGUMENTS_VARIABLE
 from hvdlaunch.workflows.submission.cluster import node_shape
 
 _ONLY_FOR_BATCH = (
@@ -32,9 +34,11 @@ def rerun_in_allocation(spec: JobSpec, argv: Sequence[str]) -> int:
     directives = job_directives(spec, shape, f"hvdlaunch-{argv[0]}")
     remark(f"asking Slurm for {in_words(shape, spec.settings.slurm.time)}")
     options = [each.argument for each in directives if each.name not in _ONLY_FOR_BATCH]
+    # Slurm's accounting keeps salloc's line for all to read, so the arguments go in a variable.
+    env = os.environ | {ARGUMENTS_VARIABLE: json.dumps(list(argv[1:]))}
     with (
         SignalTrap() as trap,
-        subprocess.Popen(["salloc", *options, *own_install.command(), *argv]) as salloc,
+        subprocess.Popen(["salloc", *options, *own_install.command(), argv[0]], env=env) as salloc,
     ):
         trap.listeners.append(salloc.send_signal)
         status = salloc.wait()

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 from hvdlaunch.model.spec import JobSpec
 from hvdlaunch.planning.variables import exports
+from hvdlaunch.util import shell
 from hvdlaunch.util.errors import LaunchError
 
 # These describe this machine or this login, and would mislead on another.
@@ -36,7 +37,8 @@ def _after_set_up(spec: JobSpec, env: dict[str, str]) -> dict[str, str]:
     from hvdlaunch.planning.environment import setup_script
 
     script = f"exec 19>&1 >&2\n{{\n{setup_script(spec)}}} 19>&-\nexec /usr/bin/env -0 >&19\n"
-    done = subprocess.run(["bash", "-c", script], env=env, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE)
+    argv, env = shell.bash(script, env)
+    done = subprocess.run(argv, env=env, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE)
     if done.returncode or not done.stdout:
         raise LaunchError(
             f"{os.uname().nodename}: the training environment could not be set up", "see the message above"

@@ -1,11 +1,10 @@
 """`hvdlaunch submit`: queue a Plan, once, with its record."""
 
 import contextlib
-import itertools
 import os
 import time
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
@@ -20,40 +19,41 @@ from hvdlaunch.planning.program import describe
 from hvdlaunch.util import shell
 from hvdlaunch.util.console import warn
 from hvdlaunch.util.errors import HvdlaunchError, InputError
+from hvdlaunch.util.secrets import redact, redact_data
 from hvdlaunch.workflows.lock import refuse_drift_before_queueing
 from hvdlaunch.workflows.submission import unconfirmed
 from hvdlaunch.workflows.submission.admission import withdraw_if_hopeless
-
-_VARIABLES = {"job-name": "JOB_NAME", "output": "OUTPUT", "error": "ERROR", "array": "ARRAY_INX"}
 
 
 def submit(plan: Plan) -> Stored:
     """The record comes first, so that a job is never without one, wherever this process is killed."""
     if plan.kind == "program":
         refuse_drift_before_queueing(plan.spec, describe(plan.command, plan.spec.settings.python))
-    record = _record(plan)
+    secrets = plan.secret_values()
+    record, script = _record(plan, secrets), redact(plan.script, known=secrets)
     _make_log_folders(record)
     if earlier := unconfirmed.earlier_job(plan):
         return earlier
-    stored = _store(plan, record)
+    stored = _store(record, script)
     if stored is None:
         job, _, cluster = sbatch.queue(plan).partition(";")
         record = msgspec.structs.replace(record, job=job, cluster=cluster or None, script="/dev/stdin")
         stored = Stored(store.NOWHERE, record)
     else:
         try:
-            _queue(plan, stored)
+            _queue(plan, stored, script)
         finally:
             with contextlib.suppress(HvdlaunchError):
-                _complete(plan, stored)
+                _complete(plan, stored, secrets)
     withdraw_if_hopeless(plan, stored)
     return stored
 
 
-def _queue(plan: Plan, stored: Stored) -> None:
+def _queue(plan: Plan, stored: Stored, recorded: str) -> None:
     told = {store.FOLDER_VARIABLE: str(stored.folder)}
     try:
-        job, _, cluster = sbatch.queue(plan, stored.folder / store.SCRIPT_NAME, told).partition(";")
+        with _whole_script(stored.folder / store.SCRIPT_NAME, recorded, plan.script) as file:
+            job, _, cluster = sbatch.queue(plan, file, told).partition(";")
     except sbatch.Unconfirmed as error:
         unconfirmed.settle(plan, stored, error)
         return
@@ -66,38 +66,58 @@ def _queue(plan: Plan, stored: Stored) -> None:
         warn(error.message)
 
 
-def _asked(plan: Plan, name: str) -> str | None:
-    """As sbatch decides: its arguments, then its variables, then the script."""
-    given = [word.partition("=")[2] for word in plan.sbatch_args if word.startswith(f"--{name}=")]
-    variable = os.environ.get(f"SBATCH_{_VARIABLES[name]}") if name in _VARIABLES else None
-    return given[-1] if given else variable or plan.directive(name)
+@contextlib.contextmanager
+def _whole_script(file: Path, recorded: str, script: str) -> Iterator[Path | None]:
+    """Slurm must see the record's path, and the disk no secret: meanwhile, the path leads into our memory."""
+    if recorded == script:
+        yield file
+        return
+    aside = file.with_name(f".{file.name}")
+    with contextlib.ExitStack() as undo:
+        try:
+            memory = undo.enter_context(open(os.memfd_create(file.name), "wb"))
+            memory.write(os.fsencode(script))
+            memory.flush()
+            file.rename(aside)
+            undo.callback(_put_back, aside, file)
+            file.symlink_to(f"/proc/{os.readlink('/proc/self')}/fd/{memory.fileno()}")
+        except (OSError, AttributeError):  # no links here, or a Python built without memfd_create
+            linked = False
+        else:
+            linked = True
+        yield file if linked else None
 
 
-def _record(plan: Plan) -> Record:
+def _put_back(aside: Path, file: Path) -> None:
+    with contextlib.suppress(OSError):  # the job may be queued by now, and must be reported
+        aside.replace(file)
+
+
+def _record(plan: Plan, secrets: list[str]) -> Record:
     supervised = plan.kind == "program" and "HVDLAUNCH_PLAN" in plan.script
     return Record(
         RECORD_VERSION,
         __version__,
         plan.kind if supervised or plan.kind == "script" else "plain",
-        _asked(plan, "job-name") or store.SCRIPT_NAME,
-        shell.join(_without_secrets(plan.command)),
-        os.path.abspath(_asked(plan, "chdir") or ""),
+        sbatch.asked(plan, "job-name") or store.SCRIPT_NAME,
+        shell.join(redact_data(plan.command, secrets)),
+        os.path.abspath(sbatch.asked(plan, "chdir") or ""),
         time.time(),
-        cluster=_asked(plan, "clusters") if "," not in (_asked(plan, "clusters") or "") else None,
+        cluster=sbatch.asked(plan, "clusters") if "," not in (sbatch.asked(plan, "clusters") or "") else None,
         summary=plan.summary,
-        output=_asked(plan, "output"),
-        error=_asked(plan, "error"),
-        array=_asked(plan, "array") is not None,
-        sweep=plan.spec.sweep,
+        output=sbatch.asked(plan, "output"),
+        error=sbatch.asked(plan, "error"),
+        array=sbatch.asked(plan, "array") is not None,
+        sweep=plan.spec.sweep and plan.spec.sweep.public(),
     )
 
 
-def _store(plan: Plan, record: Record) -> Stored | None:
+def _store(record: Record, script: str) -> Stored | None:
     """Where the usual folder is full or read-only, the working directory serves: the log goes there too."""
     problems: list[str] = []
     for root in (store.main_root(), Path(store.SPARE_ROOT).absolute()):
         try:
-            stored = store.create(root, record, {store.SCRIPT_NAME: plan.script})
+            stored = store.create(root, record, {store.SCRIPT_NAME: script})
         except HvdlaunchError as error:
             problems.append(error.message)
             continue
@@ -114,30 +134,13 @@ def _store(plan: Plan, record: Record) -> Stored | None:
     return None
 
 
-def _complete(plan: Plan, stored: Stored) -> None:
-    """The rest of the record, which need not hold the job up. sbatch has read the script by now."""
+def _complete(plan: Plan, stored: Stored, secrets: list[str]) -> None:
+    """The rest of the record, which need not hold the job up."""
     if not stored.folder.exists():
         return
-    if (public := _without_secrets(plan.script)) != plan.script:
-        stored.save(store.SCRIPT_NAME, public)
     about = {name: getattr(plan, name) for name in ("shape", "sbatch_args", "script_args", "remarks")}
     about["spec"] = msgspec.structs.replace(plan.spec, sweep=None)
-    stored.save("plan.json", {"version": RECORD_VERSION, **_without_secrets(msgspec.to_builtins(about))})
-
-
-def _without_secrets(value: Any) -> Any:
-    """A user's own script, set-up line or arguments may spell one out."""
-    from hvdlaunch.util.secrets import REMOVED, redact
-
-    if isinstance(value, dict):
-        return {name: _without_secrets(each) for name, each in value.items()}
-    if isinstance(value, list | tuple):
-        words = [_without_secrets(each) for each in value]
-        for index, (flag, word) in enumerate(itertools.pairwise(words), 1):
-            if str(flag).startswith("--") and redact(f"{flag} {word}", {}) == f"{flag} {REMOVED}":
-                words[index] = REMOVED
-        return words
-    return redact(value, os.environ) if isinstance(value, str) else value
+    stored.save("plan.json", {"version": RECORD_VERSION, **redact_data(msgspec.to_builtins(about), secrets)})
 
 
 def _make_log_folders(record: Record) -> None:

@@ -83,7 +83,7 @@ def test_cpus_that_no_job_can_have_are_not_asked_for(monkeypatch, limit, usable,
 
 def test_salloc_is_not_given_options_that_only_sbatch_has(monkeypatch):
     asked, real = [], subprocess.Popen
-    monkeypatch.setattr(subprocess, "Popen", lambda argv: asked.extend(argv) or real(["true"]))
+    monkeypatch.setattr(subprocess, "Popen", lambda argv, env: asked.extend(argv) or real(["true"]))
     settings = ["slurm.directives.kill-on-invalid-dep=yes", "slurm.directives.comment=mine"]
     assert rerun_in_allocation(resolve("h100-ndr", overrides_from({}, settings)).spec(), ["check"]) == 0
     assert "--comment=mine" in asked and not any("invalid-dep" in word for word in asked)
