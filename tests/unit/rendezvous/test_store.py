@@ -162,7 +162,9 @@ def test_each_listens_on_its_own_address_alone():
 def test_another_user_of_the_node_is_refused(job):
     _, first, _ = job
     request = request_bytes("PUT", "global/rank_0", b"stranger")
-    program = f"import os, socket; os.setuid(65534); s = socket.create_connection({first}); s.send({request})"
+    # A stranger may be unable to read this Python's library, so all is loaded before the change of user.
+    program = "import encodings.idna, os, socket; os.setuid(65534)"
+    program += f"; socket.create_connection({first}).send({request})"
     subprocess.run([sys.executable, "-c", program], check=True)
     ask(first, "PUT", "global/rank_1")
     assert ask(first, "GET", "global/rank_0")[0] == 404
