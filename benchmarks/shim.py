@@ -29,13 +29,6 @@ class LoneNode(NodeState):
         self.gates[message["launch"]].release([[0]])
 
 
-class EndlessGate(Gate):
-    """One launch serves every round, so it must not clear up after the first."""
-
-    def kill(self):
-        pass
-
-
 def seconds(*argv):
     env = os.environ | {"HVDLAUNCH_RANK": "0", "HVDLAUNCH_SIZE": "1"}
     started = time.perf_counter()
@@ -47,7 +40,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--rounds", type=int, default=200)
     name, node = f"hvdlaunch-{os.urandom(12).hex()}", LoneNode("here")
-    node.gates[name] = EndlessGate(
+    node.gates[name] = Gate(
         node, Order(name, Settings(), Route("direct", "mpi"), ("here",), "lo", ("/bin/true",))
     )
     ways = {

@@ -64,6 +64,7 @@ GROUPS = {
     "launching": (
         Option(("--launcher",), "launch.launcher", "NAME", "auto, mpirun, srun, horovodrun or torchrun"),
         Option(("--launcher-arg",), "launch.args", "ARG", "one more argument for the launcher", True),
+        Option(("--stdin",), "launch.stdin", "RANK", "give the terminal to this rank, as for pdb"),
         Option(("--controller",), "launch.controller", "NAME", "auto, mpi or gloo; only auto falls back"),
         Option(("--interface",), "network.interface", "NAME", "the IP interface for MPI, UCX, NCCL and Gloo"),
         Option(("--bind",), "launch.bind", "MODE", "auto, or none to leave the ranks' CPUs and memory alone"),

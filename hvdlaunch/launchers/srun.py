@@ -4,6 +4,8 @@ from hvdlaunch.launchers.base import Line, LineRequest, has_option, one
 from hvdlaunch.util import hostlist
 
 MAX_NODELIST_BYTES = 2**16  # half of what the kernel allows one argument
+# Whatever the site's defaults. They may be saving, so the supervisor decides when they end.
+LEAVE_SURVIVORS = ("--kill-on-bad-exit=0", "--wait=0")
 
 
 def line(request: LineRequest) -> Line:
@@ -15,12 +17,15 @@ def line(request: LineRequest) -> Line:
         argv.append(f"--cpus-per-task={layout.cpus_per_rank}")
     if not has_option(args, "cpu-bind", "hint"):
         argv.append("--cpu-bind=none")
-    # Without the last, the survivors of a failed rank wait until the time limit.
-    argv += ["--export=ALL", "--kill-on-bad-exit=1"]
-    if not request.draft:
-        argv += ["--overlap", "--quiet"]
+    argv.append("--export=ALL")
+    if request.draft:  # or the survivors of a failed rank wait until the time limit
+        argv.append("--kill-on-bad-exit=1")
+    else:
+        argv += [*LEAVE_SURVIVORS, "--overlap", "--quiet"]
     if request.label:
         argv.append("--label")
+    elif request.interactive:
+        argv.append("--unbuffered")
     return one(*argv, *args, *request.shim)
 
 

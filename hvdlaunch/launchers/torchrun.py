@@ -2,6 +2,7 @@
 
 from hvdlaunch.backends.slurm.allocation import once_per_node
 from hvdlaunch.launchers.base import Line, LineRequest, one
+from hvdlaunch.launchers.srun import LEAVE_SURVIVORS
 from hvdlaunch.util.shell import Expansion
 
 
@@ -16,7 +17,8 @@ def line(request: LineRequest) -> Line:
     argv = [*request.shim, "--node", request.executable or "python", "-m", "torch.distributed.run", *shape]
     argv += [f"--master_addr={meeting.address}", f"--master_port={meeting.port}", *rest]
     if request.scheduler.name == "slurm":
-        return one(*once_per_node(layout.hosts), "--kill-on-bad-exit=1", *argv)
+        unbuffered = ["--unbuffered"] * (request.interactive and not request.label)
+        return one(*once_per_node(layout.hosts), *LEAVE_SURVIVORS, *unbuffered, *argv)
     return Line(tuple(tuple(request.scheduler.on(host, argv)) for host in layout.hosts))
 
 

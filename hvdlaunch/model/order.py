@@ -18,6 +18,7 @@ class Order(Data):
     forced: dict[str, str | None] = {}  # None removes
     kept: tuple[str, ...] = ()  # the user decides these, so no node may pin them
     explicit: tuple[str, ...] = ()  # the profile keys that options set
+    label: bool = False  # each line of output gets its rank
 
 
 class Meeting(Data):
@@ -26,6 +27,14 @@ class Meeting(Data):
     address: str
     port: int
     token: str = ""
+
+
+class Work(Data):
+    """What a rank and its children have done so far. Only the changes mean anything."""
+
+    alive: bool  # the rank itself
+    files: int
+    cpu_seconds: float
 
 
 class Failure(Data):

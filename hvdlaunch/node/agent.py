@@ -4,17 +4,19 @@ import contextlib
 import importlib
 import json
 import os
+import select
 import signal
 import sys
 import threading
+import time
 from typing import Any
 
+from hvdlaunch.model.signals import ENDING, PASSED_ON
 from hvdlaunch.node import processes
 from hvdlaunch.node.state import NodeState
 from hvdlaunch.util.errors import HvdlaunchError
 
-# Slurm signals every step of a job. The supervisor decides when we end.
-_OUTLIVED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
+_WHILE_RUNNING = ("ping", "monitor", "whereabouts")
 
 
 def _answer(node: NodeState, message: dict[str, Any]) -> None:
@@ -25,25 +27,47 @@ def _answer(node: NodeState, message: dict[str, Any]) -> None:
         node.send({"id": message["id"], "value": serve(node, message["request"])})
         if message["service"] == "probe":  # while the supervisor judges the answers
             importlib.import_module("hvdlaunch.node.services.launch")
+        elif message["service"] == "launch.arm":  # by the time they are asked for, our files may be gone
+            for name in _WHILE_RUNNING:
+                importlib.import_module(f"hvdlaunch.node.services.{name}")
     except HvdlaunchError as error:
         node.send({"id": message["id"], "error": error.message, "fix": error.fix})
     except Exception as error:
         node.send({"id": message["id"], "error": f"{type(error).__name__}: {error}", "fix": ""})
 
 
-def _report_termination(node: NodeState) -> None:
-    """It may be the only notice of a preemption."""
+def _report_signal(node: NodeState, number: int) -> None:
+    """Slurm signals every step of a job, but not the ranks outside them. And this may be the only notice."""
     for name in list(node.gates):
-        node.send({"event": "terminated", "launch": name})
+        node.send({"event": "signalled", "number": number, "launch": name})
+
+
+def _connection_broke(node: NodeState) -> bool:
+    """When the supervisor dies, ssh only ends our input. When ssh dies, our output is closed too."""
+    output = select.poll()
+    output.register(1, 0)
+    return bool(node.working_directory and output.poll(200))
+
+
+def _leave_ranks(node: NodeState) -> None:
+    """Without their supervisor they go, as without their mpirun. Without us alone, they keep what we hold."""
+    if node.gates and _connection_broke(node):
+        while any(rank.alive() for gate in node.gates.values() for rank in gate.ranks.values()):
+            time.sleep(1)
+    for name, gate in list(node.gates.items()):
+        _answer(node, {"id": -1, "service": "launch.kill", "request": {"launch": name, "groups_of": ()}})
+        gate.close()
 
 
 def main() -> None:
-    for number in _OUTLIVED:
-        signal.signal(number, lambda *_: None)  # a handler, since children would inherit SIG_IGN
     node = NodeState(sys.argv[1] if len(sys.argv) > 1 else os.environ["SLURMD_NODENAME"])
-    signal.signal(
-        signal.SIGTERM, lambda *_: threading.Thread(target=_report_termination, args=(node,)).start()
-    )
+
+    def on_signal(number: int, _frame: object) -> None:
+        if len(sys.argv) == 1:  # under Slurm
+            threading.Thread(target=_report_signal, args=(node, number)).start()
+
+    for number in (*ENDING, *PASSED_ON):  # the supervisor decides when we end
+        signal.signal(number, on_signal)
     requests = os.fdopen(os.dup(0), "rb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # so that no child can eat a request
     try:
@@ -52,8 +76,8 @@ def main() -> None:
             if node.name in message.get("nodes", (node.name,)):
                 threading.Thread(target=_answer, args=(node, message), daemon=True).start()
     finally:
-        for gate in list(node.gates.values()):
-            gate.close()
+        with contextlib.suppress(Exception):
+            _leave_ranks(node)
         processes.kill(processes.descendants(os.getpid()))
         for clean_up in reversed(node.cleanups):
             with contextlib.suppress(Exception):

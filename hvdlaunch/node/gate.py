@@ -5,19 +5,21 @@ import marshal
 import os
 import socket
 import threading
-import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from hvdlaunch.model.order import Order
+from hvdlaunch.model.signals import DEAF_DAEMONS
 from hvdlaunch.node import processes
-from hvdlaunch.node.outfit import MARKER, Arrival, Outfitter, Start, answer_for
+from hvdlaunch.node.outfit import Arrival, Outfitter, Start, answer_for
 from hvdlaunch.node.state import NodeState
 from hvdlaunch.node.user_socket import UserSocket
 from hvdlaunch.planning.ranks import Place, places, rank_and_size
 from hvdlaunch.util.errors import HvdlaunchError
 
-_SWEEP_SECONDS = 1
+LABEL_VARIABLE = (
+    "HVDLAUNCH_LABEL"  # asks a shim to label its rank's lines; it names the variable with the rank
+)
 
 
 class Rank(NamedTuple):
@@ -25,6 +27,7 @@ class Rank(NamedTuple):
     start_time: int | None
     cpus: tuple[int, ...]
     hooked: bool = False  # it runs under payload/hook.py
+    group: int = 0
 
     def alive(self) -> bool:
         return self.start_time is not None and processes.start_time(self.pid) == self.start_time
@@ -39,52 +42,41 @@ class Gate:
         self.cleanups: list[Callable[[], object]] = []  # run when the launch ends
         self._places: dict[int, Place] = {}
         self._open = threading.Event()
+        self._stdin: socket.socket | None = None
+        self._has_stdin = threading.Event()
         self._socket = UserSocket(order.name, self._serve)
 
     def release(self, placement: Sequence[Sequence[int]]) -> None:
         self._places = places(placement, sorted(self.ranks))
         self._open.set()
-        if self.ranks and self.order.route.launcher != "torchrun":  # which may start its ranks again
-            threading.Thread(target=self._sweep_after_ranks, daemon=True).start()
 
-    def signal(self, number: int, only_if_handled: bool, ranks: Collection[int] | None = None) -> list[int]:
-        """Returns the ranks that got it."""
-        table, reached = processes.children_table(), []
-        for rank, process in list(self.ranks.items()):
-            if process.alive() and (ranks is None or rank in ranks):
-                pids = processes.receivers(process.pid, number, table, only_if_handled)
-                processes.kill(pids, number)
-                reached += [rank] * bool(pids)
-        return reached
-
-    def kill(self) -> None:
-        table = processes.children_table()
-        living = [process.pid for process in list(self.ranks.values()) if process.alive()]
-        below = [pid for each in living for pid in processes.descendants(each, table)]
-        processes.kill([*living, *below, *processes.marked(MARKER, self.outfitter.marker)])
+    def type(self, chunk: bytes) -> None:
+        """Input for the rank that --stdin names. An empty chunk ends it."""
+        self._has_stdin.wait()
+        assert self._stdin
+        self._stdin.sendall(chunk) if chunk else self._stdin.close()
 
     def close(self) -> None:
         self._socket.close()
-        self.kill()
         self._open.set()
         while self.cleanups:
             with contextlib.suppress(Exception):
                 self.cleanups.pop()()
-
-    def _sweep_after_ranks(self) -> None:
-        """A stray child that holds a rank's output open would keep the launcher waiting."""
-        while any(process.alive() for process in list(self.ranks.values())):
-            time.sleep(_SWEEP_SECONDS)
-        time.sleep(_SWEEP_SECONDS)  # a `tee` behind the rank may have lines left to write
-        self.kill()
 
     def _serve(self, peer: socket.socket, pid: int) -> None:
         message = marshal.loads(b"".join(iter(lambda: peer.recv(1 << 16), b"")))
         if "event" in message:
             self._report(message)
             return
+        if "stdin" in message:
+            self._stdin = peer.dup()
+            self._has_stdin.set()
+            return
         try:
-            answer = answer_for(self._admit(pid, _arrival(message)), self.node.working_directory)
+            start = self._admit(pid, _arrival(message))
+            answer = answer_for(start, self.node.working_directory)
+            chosen = self.order.settings.launch.stdin
+            answer["stdin"] = chosen in self.ranks and self.ranks[chosen].pid == pid
         except Exception as error:
             known = isinstance(error, HvdlaunchError)
             answer = {"error": str(error) if known else f"could not start a rank: {error!r}"}
@@ -96,13 +88,19 @@ class Gate:
     def _admit(self, pid: int, arrival: Arrival) -> Start:
         route = self.order.route
         if arrival.argv[:1] == ["--node"]:
-            return self.outfitter.for_node(arrival)
+            start = self.outfitter.for_node(arrival)
+            return start._replace(env=start.env | {LABEL_VARIABLE: "RANK"}) if self.order.label else start
         told = rank_and_size(route.launcher, arrival.env)
         if told is None:
             raise HvdlaunchError(f"{route.launcher} gave this process no rank", "try --launcher srun")
         rank, size = told
-        self.ranks[rank] = Rank(pid, processes.start_time(pid), arrival.cpus)
-        self._report({"event": "arrived", "rank": rank, "size": size})
+        self.ranks[rank] = own = Rank(
+            pid, processes.start_time(pid), arrival.cpus, group=processes.group_of(pid)
+        )
+        # Docker's daemon starts its ranks, so they are in no step, whatever they inherit.
+        step = None if self.order.settings.container.runtime == "docker" else arrival.env.get("SLURM_STEP_ID")
+        process = (own.pid, own.start_time, own.group)
+        self._report({"event": "arrived", "rank": rank, "size": size, "process": process, "step": step})
         if (route.launcher, route.controller) == ("torchrun", "torch"):  # it has met already, and may restart
             place = Place(rank, size, int(arrival.env["LOCAL_RANK"]), int(arrival.env["LOCAL_WORLD_SIZE"]))
         elif self._open.wait() and rank in self._places:
@@ -118,4 +116,6 @@ class Gate:
 def _arrival(message: dict[str, Any]) -> Arrival:
     entries = (os.fsdecode(entry).partition("=") for entry in message["environ"].split(b"\0"))
     env = {name: value for name, equals, value in entries if name and equals}
+    for name in (LABEL_VARIABLE, *(name for name, value in DEAF_DAEMONS.items() if env.get(name) == value)):
+        env.pop(name, None)
     return Arrival(env, [os.fsdecode(word) for word in message["argv"]], tuple(sorted(message["cpus"])))

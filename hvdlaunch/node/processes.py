@@ -3,9 +3,13 @@
 import contextlib
 import os
 import signal
-from collections.abc import Iterable
+import stat
+from collections.abc import Collection, Iterable
 
 _SHELLS = (b"sh", b"bash", b"dash", b"zsh", b"ksh", b"tcsh", b"csh")
+# A job or step that a rank started is not ours to signal.
+_SLURM_CLIENTS = ("srun", "salloc", "sbatch")
+_GROUP, _SESSION = 2, 3  # among the fields of stat
 
 
 def _read(pid: int, name: str) -> bytes:
@@ -52,29 +56,76 @@ def descendants(pid: int, table: dict[int, list[int]] | None = None) -> list[int
     return found
 
 
-def marked(variable: str, value: str) -> list[int]:
-    """Those that inherited this variable, wherever in the process tree they have ended up."""
-    entry = os.fsencode(f"\0{variable}={value}\0")
-    return [pid for pid in _own_pids() if entry in b"\0" + _read(pid, "environ")]
+def name(pid: int) -> str:
+    return _read(pid, "comm").decode(errors="replace").strip()
 
 
-def handles(pid: int, number: int) -> bool:
-    mask = _read(pid, "status").partition(b"SigCgt:")[2].split()[:1]
-    return bool(mask and int(mask[0], 16) >> (number - 1) & 1)
+def group_of(pid: int) -> int:
+    fields = _stat(pid)
+    return int(fields[_GROUP]) if fields else 0
+
+
+def groups() -> dict[int, list[int]]:
+    """The living members of each process group."""
+    table: dict[int, list[int]] = {}
+    for pid in _own_pids():
+        if (fields := _stat(pid)) and fields[0] != b"Z":
+            table.setdefault(int(fields[_GROUP]), []).append(pid)
+    return table
+
+
+def is_slurm_client(pid: int) -> bool:
+    return name(pid) in _SLURM_CLIENTS
+
+
+def _in_mask(pid: int, mask: bytes, number: int) -> bool:
+    bits = _read(pid, "status").partition(mask)[2].split()[:1]
+    return bool(bits and int(bits[0], 16) >> (number - 1) & 1)
 
 
 def receivers(pid: int, number: int, table: dict[int, list[int]], only_if_handled: bool) -> list[int]:
     """Who should get a rank's signal: the first process that handles it, looking through wrapper shells."""
-    handled = handles(pid, number)
     is_shell = os.path.basename(_read(pid, "cmdline").partition(b"\0")[0]) in _SHELLS
+    # With a trap on EXIT, bash catches every deadly signal, only to die of it.
+    handled = _in_mask(pid, b"SigCgt:", number) and not (
+        is_shell and _in_mask(pid, b"SigCgt:", signal.SIGSYS)
+    )
     if handled and not is_shell:
         return [pid]
-    below = [
-        each for child in table.get(pid, ()) for each in receivers(child, number, table, only_if_handled)
+    session = _stat(pid)[_SESSION : _SESSION + 1]
+    children = [
+        child
+        for child in table.get(pid, ())
+        if _stat(child)[_SESSION : _SESSION + 1] == session and not is_slurm_client(child)
     ]
+    if handled:
+        # A trap is how a shell passes a signal to what it started with `&`, which ignores QUIT. It does not
+        # run while the shell waits for a program in the foreground.
+        children = [child for child in children if not _in_mask(child, b"SigIgn:", signal.SIGQUIT)]
+    below = [each for child in children for each in receivers(child, number, table, only_if_handled)]
     # A shell that died first would end the rank while its program still saves.
     takes_it = handled or not (only_if_handled or (is_shell and below))
     return [pid, *below] if takes_it else below
+
+
+def cpu_seconds(pids: Iterable[int]) -> float:
+    return sum(int(ticks) for pid in pids for ticks in _stat(pid)[11:15]) / os.sysconf("SC_CLK_TCK")
+
+
+def file_activity(pids: Collection[int]) -> int:
+    """A number that changes when these processes read or write files.
+
+    The kernel's plain counts of bytes will not do: they include sockets, on which Horovod never rests.
+    """
+    total = 0
+    for pid in pids:
+        total += sum(int(line.split()[1]) for line in _read(pid, "io").splitlines() if b"_bytes" in line)
+        with contextlib.suppress(OSError):
+            for entry in os.listdir(f"/proc/{pid}/fd"):
+                with contextlib.suppress(OSError, IndexError):
+                    if stat.S_ISREG(os.stat(f"/proc/{pid}/fd/{entry}").st_mode):
+                        total += int(_read(pid, f"fdinfo/{entry}").split()[1])
+    return total
 
 
 def kill(pids: Iterable[int], number: int = signal.SIGKILL) -> None:

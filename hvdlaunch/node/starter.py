@@ -1,50 +1,45 @@
-"""Starts one host's ranks where there is neither Slurm nor MPI.
+"""Starts one host's ranks where there is neither Slurm nor MPI. Like srun, it waits for all of them.
 
 usage: starter FIRST_RANK COUNT SIZE LABEL COMMAND...
 """
 
+import contextlib
 import os
-import queue
+import signal
 import subprocess
 import sys
-import threading
-from typing import IO
-
-_GRACE_SECONDS = 3
-
-
-def _label(rank: int, source: IO[bytes], descriptor: int) -> None:
-    for line in iter(lambda: source.readline(2**16), b""):
-        os.write(descriptor, b"%d: %s" % (rank, line))
 
 
 def main() -> None:
     first, count, size, label = map(int, sys.argv[1:5])
-    ended: queue.SimpleQueue[int] = queue.SimpleQueue()
-    ranks, pumps = [], []
+    shared = (
+        os.environ | {"HVDLAUNCH_SIZE": str(size)} | ({"HVDLAUNCH_LABEL": "HVDLAUNCH_RANK"} if label else {})
+    )
+    ranks: dict[int, tuple[int, subprocess.Popen[bytes]]] = {}
+
+    def end(number: int, _frame: object) -> None:
+        for pid in list(ranks):
+            with contextlib.suppress(OSError):
+                os.killpg(pid, number)
+
+    signal.signal(signal.SIGTERM, end)
     for rank in range(first, first + count):
         process = subprocess.Popen(
             sys.argv[5:],
-            env=os.environ | {"HVDLAUNCH_RANK": str(rank), "HVDLAUNCH_SIZE": str(size)},
+            env=shared | {"HVDLAUNCH_RANK": str(rank)},
             stdin=None if rank == 0 else subprocess.DEVNULL,
-            stdout=subprocess.PIPE if label else None,
-            stderr=subprocess.PIPE if label else None,
+            start_new_session=True,
+            close_fds=False,
         )
-        ranks.append(process)
-        threading.Thread(target=lambda process=process: ended.put(process.wait()), daemon=True).start()
-        for source, descriptor in ((process.stdout, 1), (process.stderr, 2)) if label else ():
-            pumps.append(threading.Thread(target=_label, args=(rank, source, descriptor), daemon=True))
-            pumps[-1].start()
+        ranks[process.pid] = rank, process
 
-    status = next((code for _ in ranks if (code := ended.get())), 0)
-    for process in ranks:
-        process.terminate()
-    for process in ranks:
-        try:
-            process.wait(_GRACE_SECONDS)
-        except subprocess.TimeoutExpired:
-            for each in ranks:
-                each.kill()
-    for pump in pumps:
-        pump.join(0.5)
-    os._exit(status if status >= 0 else 128 - status)
+    first_failure = 0
+    while ranks:
+        pid, ending = os.wait()
+        rank, status = ranks.pop(pid)[0], os.waitstatus_to_exitcode(ending)
+        if status:
+            how = f"Exited with exit code {status}" if status > 0 else signal.strsignal(-status)
+            with contextlib.suppress(OSError):
+                os.write(2, f"hvdlaunch: {os.uname().nodename}: task {rank}: {how}\n".encode())
+            first_failure = first_failure or (status if status > 0 else 128 - status)
+    os._exit(first_failure)

@@ -1,10 +1,13 @@
-"""Runs a Python program as the interpreter would, and tells the node's agent at once if it fails.
+"""Runs a Python program as the interpreter would, and tells the node's agent at once when it ends.
 
 A failing rank shuts Horovod down before it exits, so the ranks that follow it down often exit first, and
 the launcher reports their status in place of its own. This runs through `python -c`, and leaves nothing
 in PYTHONPATH, the environment or `__main__`.
 """
 
+import _socket
+import atexit
+import marshal
 import os
 import sys
 
@@ -12,9 +15,6 @@ FOLLOWED = ("Horovod has been shut down", "closed by peer", "closed by remote pe
 
 
 def tell(gate: str, message: "dict[str, object]") -> None:
-    import _socket
-    import marshal
-
     try:
         agent = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
         agent.settimeout(2)
@@ -66,17 +66,20 @@ def run(gate: str, rank: int, whole_lines: bool) -> None:
         write_whole_lines()
     pid = os.getpid()
 
-    def failed(status: int, error: str = "", secondary: bool = False) -> None:
-        if status and os.getpid() == pid:
+    def report(event: str, status: int = 0, error: str = "", secondary: bool = False) -> None:
+        if os.getpid() == pid:
             tell(
-                gate,
-                {"event": "failed", "rank": rank, "status": status, "error": error, "secondary": secondary},
+                gate, {"event": event, "rank": rank, "status": status, "error": error, "secondary": secondary}
             )
 
+    # The first to be registered runs last: after the program's threads, and after its own handlers.
+    atexit.register(report, "left")
     try:
         start()
     except SystemExit as leaving:
-        failed(leaving.code & 255 if isinstance(leaving.code, int) else int(leaving.code is not None))
+        report(
+            "leaving", leaving.code & 255 if isinstance(leaving.code, int) else int(leaving.code is not None)
+        )
         raise
     except BaseException as error:
         frames = error.__traceback__
@@ -86,8 +89,9 @@ def run(gate: str, rank: int, whole_lines: bool) -> None:
         name, status = type(error).__name__, 130 if isinstance(error, KeyboardInterrupt) else 1
         text = " ".join(part for part in error.args if isinstance(part, str))
         secondary = name == "HorovodInternalError" or any(words in text for words in FOLLOWED)
+        report("leaving", status, name, secondary)
         if secondary:  # the cause's traceback goes first, and is not cut up by ours
             __import__("time").sleep(0.5)
         sys.excepthook(type(error), error.with_traceback(frames), frames)
-        failed(status, name, secondary)
         sys.exit(status)
+    report("leaving")

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import itertools
+import math
 import os
 import queue
 import re
@@ -15,23 +16,34 @@ from typing import IO, Any
 
 from hvdlaunch.backends.schedulers import Spawn
 from hvdlaunch.util import hostlist, wire
-from hvdlaunch.util.console import say
+from hvdlaunch.util.console import say, warn
 from hvdlaunch.util.errors import LaunchError
 
 Listener = Callable[[str, dict[str, Any]], None]
 
 _TASK_ENDED = re.compile(r"srun: error: (\S+): tasks? [0-9,-]+: |Node failure on (\S+)")
 _CLOSE_SECONDS = 5
+PING_SECONDS = 5
 
 
 class Fleet:
     """Safe to use from several threads."""
 
-    def __init__(self, spawns: Sequence[Spawn], env: Mapping[str, str], timeout: float) -> None:
+    def __init__(
+        self,
+        spawns: Sequence[Spawn],
+        env: Mapping[str, str],
+        timeout: float,
+        start_spares: "Callable[[Sequence[str]], Fleet] | None" = None,
+    ) -> None:
         self.hosts = tuple(host for spawn in spawns for host in spawn.hosts)
         self.timeout = timeout
         self.listeners: dict[str, Listener] = {}  # by the name of a launch
         self.lost: set[str] = set()
+        self._silent: set[str] = set()  # until they next say something
+        self._reported: set[str] = set()
+        self._start_spares = start_spares
+        self._spares: list[Fleet] = []
         self._changed = threading.Condition()
         self._replies: dict[int, dict[str, dict[str, Any]]] = {}
         self._awaited: dict[int, set[str]] = {}
@@ -48,30 +60,87 @@ class Fleet:
     ) -> dict[str, Any]:
         """Each node's answer. A node that fails or stays silent raises LaunchError, or is left out."""
         hosts = self.hosts if hosts is None else hosts
-        timeout = self.timeout if timeout is None else timeout
-        number = next(self._ids)
+        timeout = (self.timeout if timeout is None else timeout) or math.inf
+        number, deadline = next(self._ids), time.monotonic() + timeout
         with self._changed:
-            self._replies[number], self._awaited[number] = {}, set(hosts) - self.lost
-        self._send(number, service, request, hosts)
-        with self._changed:
-            limit = timeout if 0 < timeout < threading.TIMEOUT_MAX else None
-            self._changed.wait_for(lambda: not self._awaited[number], limit)
-            replies = self._replies.pop(number)
-            del self._awaited[number]
+            awaited = set(hosts) - self.lost - (set() if strict else self._silent)
+            self._replies[number], self._awaited[number] = {}, awaited
+            asked = [host for host in hosts if host in awaited]
+        self._send(number, service, request, asked)
+        while True:
+            with self._changed:
+                self._changed.wait_for(
+                    lambda: not self._awaited[number], min(deadline - time.monotonic(), PING_SECONDS)
+                )
+                if not awaited or time.monotonic() >= deadline:
+                    replies = self._replies.pop(number)
+                    del self._awaited[number]
+                    break
+                slow = set(awaited)
+            if not strict and service != "ping":  # a slow answer is worth the wait, but not a stopped agent
+                awaited -= slow.difference(self.answering(slow))
         if strict:
             self._raise_faults(hosts, replies, timeout)
         return {host: replies[host]["value"] for host in hosts if "value" in replies.get(host, ())}
+
+    def answering(self, hosts: Collection[str], timeout: float = PING_SECONDS) -> list[str]:
+        """The others are not waited for again, until they speak."""
+        answers = self.ask("ping", None, hosts, timeout, strict=False)
+        with self._changed:
+            silent = set(hosts) - answers.keys() - self.lost - self._silent
+            self._silent |= silent
+        self._report(silent, f"has not answered for {timeout:g} s")
+        return list(answers)
+
+    def reach(
+        self,
+        service: str,
+        request: Mapping[str, Any],
+        hosts: Collection[str],
+        timeout: float = 2 * PING_SECONDS,
+        for_spares: Callable[[Collection[str]], Mapping[str, Any]] = lambda hosts: {},
+    ) -> dict[str, Any]:
+        """As `ask`, for what must get through: a spare agent serves a node whose own does not answer.
+
+        Each node is asked once, so a stopped agent has no request left to carry out when it wakes.
+        `for_spares` gives what the lost agents knew.
+        """
+        served = self.answering(hosts)
+        answers = self.ask(service, request, served, timeout, strict=False)
+        left = set(hosts).difference(served)
+        new = sorted(left.difference(*(spare.hosts for spare in self._spares)))
+        if new and self._start_spares:
+            with contextlib.suppress(LaunchError):
+                self._spares.append(self._start_spares(new))
+        for spare in self._spares:
+            if theirs := left.intersection(spare.hosts):
+                answers |= spare.ask(
+                    service, {**request, **for_spares(theirs)}, theirs, timeout, strict=False
+                )
+        return answers
 
     def tell(self, service: str, request: Any = None, hosts: Collection[str] | None = None) -> None:
         """Does not wait for the answers."""
         self._send(next(self._ids), service, request, self.hosts if hosts is None else hosts)
 
     def close(self) -> None:
-        for link in self._links:
+        fleets = (self, *self._spares)
+        for link in (link for fleet in fleets for link in fleet._links):
             link.send(None)
-        deadline = time.monotonic() + _CLOSE_SECONDS
-        for link in self._links:
+        deadline = time.monotonic() + (1 if self._silent else _CLOSE_SECONDS)
+        for link in (link for fleet in fleets for link in fleet._links):
             link.end(deadline)
+
+    def _report(self, hosts: Collection[str], what: str) -> None:
+        """Before any launch, the fault stops the job and is an error."""
+        with self._changed:
+            new = set(hosts) - self._reported if self.listeners else set()
+            self._reported |= new
+        if new:
+            warn(
+                f"hvdlaunch's agent on {hostlist.fold(new)} {what}. The job is not ended for that, but its "
+                "ranks there are not monitored or checked for hangs"
+            )
 
     def _send(self, number: int, service: str, request: Any, hosts: Collection[str]) -> None:
         message = {"id": number, "service": service, "request": request}
@@ -83,6 +152,7 @@ class Fleet:
                 link.send(line)
 
     def _receive(self, node: str, message: dict[str, Any]) -> None:
+        self._silent.discard(node)
         if message.get("event") == "said":
             say(f"{node}: {message['text']}")
         elif "event" in message:
@@ -102,6 +172,7 @@ class Fleet:
             for awaited in self._awaited.values():
                 awaited.difference_update(hosts)
             self._changed.notify_all()
+        self._report(hosts, "is gone")
 
     def _raise_faults(
         self, hosts: Collection[str], replies: dict[str, dict[str, Any]], timeout: float

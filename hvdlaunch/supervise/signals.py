@@ -5,10 +5,9 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from hvdlaunch.model.signals import ENDING as ENDING
+from hvdlaunch.model.signals import PASSED_ON
 from hvdlaunch.util.errors import HvdlaunchError
-
-ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
-PASSED_ON = (signal.SIGUSR1, signal.SIGUSR2)
 
 
 class Interrupted(HvdlaunchError):

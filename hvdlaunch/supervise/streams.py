@@ -8,21 +8,24 @@ import subprocess
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import IO
 
+from hvdlaunch.supervise import terminal
 from hvdlaunch.util.errors import LaunchError
+from hvdlaunch.util.rank_labels import LineBreaker
 
 Sink = Callable[[int, bytes], None]
 
-_LINGER_SECONDS = 2
+_POLL_MILLISECONDS = 200
+_LAST_READS = 32  # enough to empty a terminal's buffer; one empties a pipe
+_BLOCKED_SECONDS = 0.5
 
 
-def to_own_streams(stream: int, chunk: bytes) -> None:
+def write_all(descriptor: int, chunk: bytes) -> None:
     while chunk:
         try:
-            chunk = chunk[os.write(stream, chunk) :]
+            chunk = chunk[os.write(descriptor, chunk) :]
         except BlockingIOError:
-            select.select([], [stream], [])
+            select.select([], [descriptor], [])
         except BrokenPipeError:
             raise
         except OSError:
@@ -37,63 +40,115 @@ def _one_destination() -> bool:
 
 
 class Children:
-    def __init__(self, sink: Sink | None, observe: Sink, on_exit: Callable[[int], None]) -> None:
-        self._sink = sink or to_own_streams
-        self._observe = observe
-        self._on_exit = on_exit
-        self._merged = sink is None and _one_destination()  # one pipe keeps the order of the two
-        self._processes: list[subprocess.Popen[bytes]] = []
-        self._pumps: list[threading.Thread] = []
-        self._ended_at: float | None = None
+    """`sink` takes the output in place of our own streams. `on_exit` gets None when a stream has ended."""
 
-    def start(self, commands: Sequence[Sequence[str]], env: Mapping[str, str]) -> None:
+    def __init__(
+        self, sink: Sink | None, observe: Sink, on_exit: Callable[[int | None], None], labelled: bool
+    ) -> None:
+        self._sink, self._observe, self._on_exit, self._labelled = sink, observe, on_exit, labelled
+        self._processes: list[subprocess.Popen[bytes]] = []
+        self._copying: dict[int, float | None] = {}  # for each channel, since when it is being written out
+        self._over = threading.Event()
+
+    def start(
+        self,
+        commands: Sequence[Sequence[str]],
+        env: Mapping[str, str],
+        take_input: Callable[[bytes], object] | None = None,
+    ) -> None:
+        """Our input goes to `take_input`, or else to the first command."""
+        # One channel for both keeps their order.
+        streams = (1,) if self._sink is None and _one_destination() else (1, 2)
         for argv in commands:
+            channels = [terminal.output_channel(None if self._sink else stream) for stream in streams]
+            first, typed = not (self._processes or take_input), os.isatty(0)
             try:
                 process = subprocess.Popen(
                     argv,
                     env=env,
-                    stdin=subprocess.DEVNULL if self._processes else None,
-                    stdout=subprocess.PIPE,
-                    stderr=subprocess.STDOUT if self._merged else subprocess.PIPE,
-                    start_new_session=True,  # Ctrl-C goes to us, and from us to the ranks
+                    bufsize=0,
+                    stdin=(subprocess.PIPE if typed else None) if first else subprocess.DEVNULL,
+                    stdout=channels[0][1],
+                    stderr=channels[-1][1],
+                    start_new_session=True,
                     close_fds=False,  # a script's own descriptors, as in <(...), stay open
                 )
             except OSError as error:
                 raise LaunchError(f"could not start {argv[0]}: {error.strerror}", "is it on PATH?") from None
             self._processes.append(process)
+            for stream, (ours, theirs) in zip(streams, channels, strict=True):
+                os.close(theirs)
+                self._copying[ours] = None
+                threading.Thread(target=self._copy, args=(stream, ours), daemon=True).start()
             threading.Thread(target=self._wait, args=(process,), daemon=True).start()
-            for stream, pipe in ((1, process.stdout), (2, process.stderr)):
-                if pipe:
-                    self._pumps.append(threading.Thread(target=self._copy, args=(stream, pipe), daemon=True))
-                    self._pumps[-1].start()
+        if self._sink is None and (take_input or self._processes[0].stdin):
+            relay = (take_input or self._feed, self._over)
+            threading.Thread(target=terminal.relay_input, args=relay, daemon=True).start()
 
-    def signal(self, number: int) -> None:
-        for process in self._processes:
-            if process.returncode is None or number == signal.SIGKILL:  # its group can outlive it
-                with contextlib.suppress(OSError):
-                    (os.killpg if number == signal.SIGKILL else os.kill)(process.pid, number)
+    def signal(self, number: int) -> bool:
+        """Returns whether any was still running."""
+        running = [process for process in self._processes if process.returncode is None]
+        for process in running:
+            with contextlib.suppress(OSError):
+                (os.killpg if number == signal.SIGKILL else os.kill)(process.pid, number)
+        return bool(running)
 
-    def drain(self) -> None:
-        """Waits for the last output, but not for a stray process that holds a pipe open."""
-        self._ended_at = time.monotonic()
-        for pump in self._pumps:
-            pump.join()
+    def ended(self) -> None:
+        """No more input is taken, and only the output that is left is waited for."""
+        self._over.set()
+
+    @property
+    def drained(self) -> bool:
+        return not self._copying
+
+    @property
+    def blocked(self) -> bool:
+        """Our own reader is behind, so the ranks and the launcher may be waiting for it."""
+        now = time.monotonic()
+        return any(since and now - since > _BLOCKED_SECONDS for since in list(self._copying.values()))
+
+    def _feed(self, chunk: bytes) -> None:
+        pipe = self._processes[0].stdin
+        assert pipe
+        write_all(pipe.fileno(), chunk) if chunk else pipe.close()
 
     def _wait(self, process: subprocess.Popen[bytes]) -> None:
         status = process.wait()
         self._on_exit(status if status >= 0 else 128 - status)
 
-    def _copy(self, stream: int, pipe: IO[bytes]) -> None:
-        # Closing the pipe when our own reader has gone gives the launcher the SIGPIPE that it would have had.
-        with pipe, contextlib.suppress(BrokenPipeError):
-            poller = select.poll()
-            poller.register(pipe, select.POLLIN)
-            while True:
-                overdue = self._ended_at is not None and time.monotonic() > self._ended_at + _LINGER_SECONDS
-                if poller.poll(200):
-                    if not (chunk := os.read(pipe.fileno(), 2**20)):
-                        return
-                    self._observe(stream, chunk)
-                    self._sink(stream, chunk)
-                if overdue:
-                    return
+    def _copy(self, stream: int, channel: int) -> None:
+        # Closing it when our own reader has gone gives the launcher the SIGPIPE that it would have had.
+        with open(channel, "rb", buffering=0), contextlib.suppress(OSError):
+            try:
+                if self._copy_until_over(stream, channel) and self._sink is None:
+                    # A rank's child outlives the launcher, and would die of writing to a closed pipe.
+                    subprocess.Popen(
+                        ["cat"],
+                        stdin=channel,
+                        stdout=stream,
+                        stderr=subprocess.DEVNULL,
+                        start_new_session=True,
+                    )
+            finally:
+                del self._copying[channel]
+                self._on_exit(None)
+
+    def _copy_until_over(self, stream: int, channel: int) -> bool:
+        """Returns whether something still holds the channel open."""
+        poller, breaker, last_reads = select.poll(), LineBreaker(), _LAST_READS
+        poller.register(channel, select.POLLIN)
+        while last_reads:
+            over = self._over.is_set()
+            if not poller.poll(_POLL_MILLISECONDS):
+                if over:
+                    break
+                continue
+            if not (chunk := os.read(channel, 2**20)):
+                return False
+            chunk = breaker(chunk) if self._labelled else chunk
+            self._observe(stream, chunk)
+            self._copying[channel] = time.monotonic()
+            (self._sink or write_all)(stream, chunk)
+            self._copying[channel] = None
+            last_reads -= over
+        return True

@@ -11,6 +11,9 @@ if TYPE_CHECKING:
 class Watcher:
     """A watcher that raises is dropped with a warning: it must never cost the job."""
 
+    def prepare(self, launch: "Launch") -> None:
+        """The launcher is starting. Load what is needed later: by then the installation may be gone."""
+
     def started(self, launch: "Launch") -> None:
         """Every rank has been let through to its program."""
 
@@ -21,7 +24,7 @@ class Watcher:
         """A message from an agent or a rank's hook, with its name under `event`."""
 
     def signalled(self, launch: "Launch", number: int) -> None:
-        """The supervisor got a signal, and has passed it on."""
+        """The supervisor got a signal, and passes it on."""
 
     def tick(self, launch: "Launch") -> None:
         """About once a second after `started`, until the launch is stopped."""

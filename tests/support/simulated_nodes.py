@@ -88,6 +88,7 @@ def _agents():
         size = int(Path("launched").read_text())
         for rank in range(size):
             event = {"event": "arrived", "launch": launch, "rank": rank, "size": size}
+            event |= {"process": (rank + 1, 1, rank + 1), "step": "1"}
             send(hosts[rank // RANKS_PER_NODE], event)
 
     for message in map(json.loads, sys.stdin):

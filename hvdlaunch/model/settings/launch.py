@@ -2,6 +2,8 @@
 
 from typing import Annotated, Literal
 
+from msgspec import Meta
+
 from hvdlaunch.model.settings.base import Amount, Count, Section, key
 
 LauncherName = Literal["auto", "mpirun", "srun", "horovodrun", "torchrun"]
@@ -28,6 +30,18 @@ class LaunchSettings(Section):
     label: Annotated[
         bool | None, key("Put the rank before each line of output. Default: in submitted jobs.")
     ] = None
+    stdin: Annotated[
+        Annotated[int, Meta(ge=0)] | None,
+        key("The one rank that gets standard input. Default: as the launcher does it."),
+    ] = None
+    failure_grace: Annotated[
+        Amount,
+        key("How long the other ranks may idle after one has failed; 0 never ends them.", form="seconds"),
+    ] = 10
+    exit_timeout: Annotated[
+        Amount,
+        key("How long a failed job's threads and exit handlers may idle; 0 is no limit.", form="seconds"),
+    ] = 300
     start_timeout: Annotated[
         Amount, key("How long the launcher may take to start every rank; 0 is no limit.", form="seconds")
     ] = 120

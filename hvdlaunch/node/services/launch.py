@@ -2,12 +2,14 @@
 
 import os
 import socket
+from signal import SIGCONT
 from typing import Any
 
 import msgspec
 
-from hvdlaunch.model.order import Meeting, Order
-from hvdlaunch.node.gate import Gate
+from hvdlaunch.model.order import Meeting, Order, Work
+from hvdlaunch.node import processes
+from hvdlaunch.node.gate import Gate, Rank
 from hvdlaunch.node.gloo_address import find_cure, write_hosts_file
 from hvdlaunch.node.state import NodeState
 
@@ -47,17 +49,66 @@ def meet(node: NodeState, request: dict[str, Any]) -> None:
 
 
 def release(node: NodeState, request: dict[str, Any]) -> None:
-    node.gates[request["launch"]].release(request["placement"])
+    gate = node.gates[request["launch"]]
+    master = gate.outfitter.meeting
+    if master and gate.order.route.controller == "torch" and request["first"] != gate.order.hosts[0]:
+        gate.outfitter.meeting = Meeting(request["first"], master.port)  # a user's line put rank 0 elsewhere
+    gate.release(request["placement"])
+
+
+def stdin(node: NodeState, request: dict[str, Any]) -> bool:
+    node.gates[request["launch"]].type(request["text"].encode("latin-1"))
+    return True
 
 
 def signal(node: NodeState, request: dict[str, Any]) -> list[int]:
-    return node.gates[request["launch"]].signal(
-        request["number"], request["only_if_handled"], request["ranks"]
-    )
+    """Returns the ranks that got it."""
+    table, number, reached = processes.children_table(), request["number"], []
+    for rank, process in _ranks(node, request).items():
+        if process.alive() and (request["ranks"] is None or rank in request["ranks"]):
+            pids = processes.receivers(process.pid, number, table, request["only_if_handled"])
+            if request["send"]:
+                processes.kill(pids, number)
+            if not request["only_if_handled"]:  # it is to end, which a stopped process cannot
+                processes.kill(pids, SIGCONT)
+            reached += [rank] * bool(pids)
+    return reached
 
 
-def kill(node: NodeState, request: dict[str, Any]) -> None:
-    node.gates[request["launch"]].kill()
+def kill(node: NodeState, request: dict[str, Any]) -> list[str]:
+    """Kills the living ranks' process groups, and those of `groups_of`, as mpirun would, and names them.
+
+    What a rank has moved to a group of its own is meant to outlive it.
+    """
+    groups, doomed = processes.groups(), dict[int, str]()
+    for rank, process in _ranks(node, request).items():
+        if process.alive() or rank in request["groups_of"]:
+            for pid in groups.get(process.group, ()):
+                if not processes.is_slurm_client(pid):
+                    doomed.setdefault(pid, f"{processes.name(pid)} (pid {pid})")
+        if process.alive():
+            doomed[process.pid] = f"rank {rank}"
+    processes.kill(doomed)
+    return list(doomed.values())
+
+
+def work(node: NodeState, request: dict[str, Any]) -> list[tuple[int, Work]]:
+    groups, table, found = processes.groups(), processes.children_table(), []
+    for rank, process in _ranks(node, request).items():
+        pids = set(groups.get(process.group, ()))
+        if alive := process.alive():
+            pids.update([process.pid, *processes.descendants(process.pid, table)])
+        if pids:
+            found.append((rank, Work(alive, processes.file_activity(pids), processes.cpu_seconds(pids))))
+    return found
+
+
+def _ranks(node: NodeState, request: dict[str, Any]) -> dict[int, Rank]:
+    """A spare agent has no gate, and is told of the ranks."""
+    if "processes" not in request:
+        return dict(node.gates[request["launch"]].ranks)
+    listed = request["processes"][node.name]
+    return {rank: Rank(pid, start_time, (), group=group) for rank, (pid, start_time, group) in listed}
 
 
 def close(node: NodeState, request: dict[str, Any]) -> None:

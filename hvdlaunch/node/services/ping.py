@@ -1,7 +1,7 @@
-"""Tells the supervisor that this node is still there."""
+"""Tells the supervisor that this agent still answers."""
 
 from hvdlaunch.node.state import NodeState
 
 
-def ping(node: NodeState, request: object) -> bool:
+def serve(node: NodeState, request: object) -> bool:
     return True

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from hvdlaunch.jobs.retry import TRY_AGAIN
 from hvdlaunch.model.order import Failure, Outcome
-from hvdlaunch.supervise.signals import ENDING
+from hvdlaunch.model.signals import ENDING
 from hvdlaunch.supervise.watcher import Watcher
 from hvdlaunch.util.console import remark, say, warn
 from hvdlaunch.util.errors import InputError
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from hvdlaunch.diagnosis.sieve import Sieve
     from hvdlaunch.supervise.launch import Launch
 
-HELD_BYTES = 4 * 2**20  # a healthy job that prints less never loads the rules
+HELD_BYTES = 4 * 2**20
 _UNFINISHED_LINE_BYTES = 64 * 2**10
 
 
@@ -27,6 +27,12 @@ class DiagnosisWatcher(Watcher):
         self._held = bytearray()
         self._unfinished = {1: b"", 2: b""}  # or one stream's line would be cut by the other's
         self._sieve: Sieve | None = None
+
+    def prepare(self, launch: "Launch") -> None:
+        from hvdlaunch.diagnosis import report, verdict  # noqa: F401
+
+        with self._lock:
+            self._sift()
 
     def remark(self, text: str) -> None:
         """Our own lines are in the log too, but do not come through `output`."""

@@ -10,6 +10,10 @@ import msgspec
 from hvdlaunch.model.facts import NodeFacts
 from hvdlaunch.model.findings import Finding
 from hvdlaunch.model.order import Outcome
+from hvdlaunch.model.usage import NcclLog, NodeUsage
+from hvdlaunch.perf.monitor.summary import summary
+from hvdlaunch.perf.monitor.transport import transport_lines, transport_warnings
+from hvdlaunch.perf.monitor.warnings import warnings
 from hvdlaunch.supervise.watcher import Watcher
 from hvdlaunch.util.console import remark, warn
 from hvdlaunch.util.files import write_atomically
@@ -55,10 +59,6 @@ class Monitor(Watcher):
 
 
 def _report_usage(launch: "Launch", findings: list[Finding]) -> object:
-    from hvdlaunch.model.usage import NodeUsage
-    from hvdlaunch.perf.monitor.summary import summary
-    from hvdlaunch.perf.monitor.warnings import warnings
-
     answers = launch.ask("monitor.finish", timeout=ANSWER_SECONDS)
     nodes, order = msgspec.convert(answers, dict[str, NodeUsage], str_keys=True), launch.order
     if nodes and (lines := summary({name: node.whole for name, node in nodes.items()})):
@@ -68,9 +68,6 @@ def _report_usage(launch: "Launch", findings: list[Finding]) -> object:
 
 
 def _report_transport(launch: "Launch", findings: list[Finding]) -> object:
-    from hvdlaunch.model.usage import NcclLog
-    from hvdlaunch.perf.monitor.transport import transport_lines, transport_warnings
-
     logs = msgspec.convert(launch.ask("monitor.nccl", timeout=4 * ANSWER_SECONDS), dict[str, NcclLog])
     if logs:
         remark("\n".join(transport_lines(logs)))

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import subprocess
 from collections.abc import Sequence
 
 import msgspec
@@ -16,6 +17,7 @@ from hvdlaunch.model.findings import Finding
 from hvdlaunch.model.layout import Host, Layout
 from hvdlaunch.model.program import Program
 from hvdlaunch.model.route import Route
+from hvdlaunch.model.signals import DEAF_DAEMONS
 from hvdlaunch.model.spec import JobSpec
 from hvdlaunch.planning.layout import chosen_hosts, job_layout
 from hvdlaunch.planning.program import on_path
@@ -28,6 +30,8 @@ from hvdlaunch.util.hostlist import fold
 from hvdlaunch.util.own_install import python_command
 from hvdlaunch.workflows.launch.environment import for_other_hosts, training_environment
 
+SPARE_SECONDS = 10  # for a spare agent to start; after that its node counts as dead
+
 
 class Session:
     """Inside its `with` block, it has the nodes' facts, the layout, the interface and the route."""
@@ -37,6 +41,7 @@ class Session:
     interface: str | None
     route: Route | None  # None if nothing can launch the job; `findings` then says why
     container: OpenContainer | None = None
+    daemon_env: dict[str, str] = {}  # for Open MPI's mpirun, where the user has set none of it
 
     def __init__(
         self,
@@ -167,19 +172,28 @@ class Session:
             if not self.spec.prepared:
                 remark(text)
         settings, theirs = self.spec.settings, allocation.step_options_in(self.env)
-        spawns = self.scheduler.agents(names, python_command("hvdlaunch.node.agent"))
+        agent = python_command("hvdlaunch.node.agent")
         env = {name: value for name, value in self.env.items() if name not in theirs}
-        self.fleet = Fleet(spawns, env, settings.check.timeout)
+
+        def start_spares(hosts: Sequence[str]) -> Fleet:
+            spares = Fleet(self.scheduler.agents(hosts, agent), env, settings.check.timeout)
+            spares.ask("probe.greet", greeting, spares.answering(hosts, SPARE_SECONDS), strict=False)
+            return spares
+
+        self.fleet = Fleet(self.scheduler.agents(names, agent), env, settings.check.timeout, start_spares)
         exits.callback(self.fleet.close)
         if settings.check.mode != "off":
             from hvdlaunch.checks.runner import check_names
 
             check_names()  # loads the checks while the agents start
+        if self.scheduler.name == "slurm" and names != [self.scheduler.here] and _daemons_echo_signals():
+            self.daemon_env = DEAF_DAEMONS
         forwarded = for_other_hosts(self.env) if self.scheduler.name == "ssh" else {}
         # Under --env a choice of GPUs is for every node; an inherited one is sure to fit only this one.
         meant_for = None if settings.env.get("CUDA_VISIBLE_DEVICES") is not None else [self.scheduler.here]
         gpus = (self.env.get("CUDA_VISIBLE_DEVICES"), meant_for)
-        self.fleet.ask("probe.greet", {"env": forwarded, "gpus": gpus, "folder": os.getcwd()})
+        greeting = {"env": forwarded, "gpus": gpus, "folder": os.getcwd()}
+        self.fleet.ask("probe.greet", greeting)
         if self._stage and (settings.node_setup or settings.node_teardown):
             exits.callback(self._tear_down)
             lines = {"setup": settings.node_setup, "teardown": settings.node_teardown}
@@ -190,7 +204,8 @@ class Session:
             self.spec = open_container(self, exits)
 
     def _tear_down(self) -> None:
-        statuses = self.fleet.ask("staging.tear_down", timeout=math.inf, strict=False)
+        lines = {"teardown": self.spec.settings.node_teardown}
+        statuses = self.fleet.reach("staging.tear_down", {}, self.fleet.hosts, math.inf, lambda _: lines)
         if failed := [host for host in self.fleet.hosts if statuses.get(host, 1)]:
             warn(f"--node-teardown did not succeed on {fold(failed)}")
 
@@ -219,3 +234,9 @@ class Session:
             self.route = self.choose_route(self.spec, self.program, self.layout)
         except LaunchError as refusal:
             self.route, self._refusal = None, refusal
+
+
+def _daemons_echo_signals() -> bool:
+    """Whether Open MPI's daemons would repeat Slurm's signals here, and this `env` can stop that."""
+    blocks = ["env", "--block-signal=USR1", "true"]
+    return allocation.signals_descendants() and not subprocess.run(blocks, capture_output=True).returncode
