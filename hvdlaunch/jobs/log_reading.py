@@ -1,10 +1,12 @@
 """Reading a log that may still grow."""
 
+import io
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 from hvdlaunch.util.errors import HvdlaunchError
+from hvdlaunch.util.rank_labels import LineBreaker
 
 MAX_LINE_BYTES = 1 << 20  # a longer one comes in pieces
 
@@ -38,6 +40,10 @@ class RankFilter:
     def __init__(self, ranks: Collection[int]) -> None:
         self.seen: set[int] = set()
         self._ranks = ranks
+
+    def pick(self, lines: Iterable[str]) -> Iterator[str]:
+        for line in lines:
+            yield from filter(self, map(os.fsdecode, io.BytesIO(LineBreaker()(os.fsencode(line)))))
 
     def __call__(self, line: str) -> bool:
         from hvdlaunch.diagnosis.prefixes import parse

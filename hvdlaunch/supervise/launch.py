@@ -170,7 +170,7 @@ class Launch:
         if self._children.blocked:  # whoever waits now, waits for our reader
             self.survivors.worked()
             self._start_deadline += 1
-        if self.started_at is not None:
+        elif self.started_at is not None:
             self._notify(lambda watcher: watcher.tick(self))
         elif time.monotonic() > self._start_deadline:
             self._give_up_starting()
