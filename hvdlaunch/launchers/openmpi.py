@@ -20,7 +20,9 @@ def _command(request: LineRequest) -> str:
     if not (mpi and mpi.mpirun):
         return "mpirun"
     folder, name = os.path.split(mpi.mpirun)
-    if request.scheduler.name == "slurm" and shutil.which(name, path=request.search_path) == mpi.mpirun:
+    by_name = shutil.which(name, path=request.search_path)
+    is_first = by_name and os.path.realpath(by_name) == os.path.realpath(mpi.mpirun)
+    if request.scheduler.name == "slurm" and is_first:
         beside, meant = (shutil.which("srun", path=path) for path in (folder, request.search_path))
         if beside and meant and not os.path.samefile(beside, meant):
             return name

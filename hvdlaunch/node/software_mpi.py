@@ -73,7 +73,7 @@ class Launchers:
     def complete_for_container(self, mpi: Mpi) -> Mpi:
         """The library is the image's, so the best on offer is a launcher of the same kind."""
         launcher = next(self._in(self._path(), mpi.flavour), None)
-        return msgspec.structs.replace(mpi, mpirun=launcher.path) if launcher else mpi
+        return msgspec.structs.replace(mpi, mpirun=_as_installed(launcher.path)) if launcher else mpi
 
     def _path(self) -> list[str]:
         return list(filter(os.path.isabs, self._env.get("PATH", os.defpath).split(":")))
@@ -87,7 +87,7 @@ class Launchers:
 
     def _paired(self, mpi: Mpi, launcher: Launcher) -> Mpi:
         return msgspec.structs.replace(
-            mpi, mpirun=launcher.path, version=mpi.version or self._version(launcher)
+            mpi, mpirun=_as_installed(launcher.path), version=mpi.version or self._version(launcher)
         )
 
     def _version(self, launcher: Launcher) -> str:
@@ -130,6 +130,15 @@ class Launchers:
         name = next((name for name in library.needed if "libopen-pal" in name), None) if library else None
         runtime = self._loader(library).find(name, library) if library and name else None
         return os.path.realpath(runtime.path) if runtime else None
+
+
+def _as_installed(path: str) -> str:
+    """Open MPI takes its prefix from the path that it is called by, so /bin or a link misleads it."""
+    folder, name = os.path.split(path)
+    beside_target = os.path.join(os.path.dirname(os.path.realpath(path)), name)
+    if os.path.realpath(beside_target) == os.path.realpath(path):
+        return beside_target
+    return os.path.join(os.path.realpath(folder), name)
 
 
 def _same_family(one: Flavour, other: Flavour) -> bool:

@@ -31,7 +31,7 @@ from hvdlaunch.util import shell
 from hvdlaunch.util.console import count, remark, warn
 from hvdlaunch.util.hostlist import fold
 from hvdlaunch.util.own_install import shim_command
-from hvdlaunch.util.secrets import is_secret
+from hvdlaunch.util.secrets import is_secret, redact_words
 from hvdlaunch.workflows.launch.launcher_args import fit_args
 
 if TYPE_CHECKING:
@@ -229,9 +229,11 @@ def _announce(order: Order, layout: Layout, request: LineRequest, line: Line, co
 def _readable(order: Order, request: LineRequest, line: Line) -> str:
     """The shim only becomes the program, so the line reads as if the launcher started that."""
     if order.route.launcher == "direct":
-        return shell.join(order.argv)
-    shim = shell.join(request.shim[-len(shim_command("")) :])  # a container's command before it stays
-    return shell.join(line.commands[0]).replace(f"{shim} --node ", "").replace(shim, shell.join(order.argv))
+        return shell.join(redact_words(order.argv))
+    # A container's command before the shim stays.
+    shim = shell.join(redact_words(request.shim[-len(shim_command("")) :]))
+    text = shell.join(redact_words(line.commands[0])).replace(f"{shim} --node ", "")
+    return text.replace(shim, shell.join(redact_words(order.argv)))
 
 
 def preview(session: "Session") -> str:
