@@ -35,7 +35,10 @@ class ProgramFacts(Data):
     readable: bool = True
     # Unconditional imports, followed through the program's own modules, are evidence; the rest is a hint.
     horovod: Literal["needed", "maybe", "no", "unknown"] = "unknown"
+    mpi4py: Literal["needed", "maybe", "no", "unknown"] = "unknown"
     uses_ddp: bool = False
+    uses_trainer: bool = False  # Lightning, the transformers Trainer or accelerate
+    reads_rank: bool = False  # it names a launcher's rank variable, such as SLURM_PROCID
     problem: str | None = None  # why it cannot be read or started
     syntax_error: str | None = None
     frameworks: tuple[str, ...] = ()  # those whose Horovod extension it imports unconditionally
@@ -52,6 +55,7 @@ class Software(Data):
     horovod: Horovod | None = None
     mpi: Mpi | None = None  # the one that Horovod is linked with
     path_mpi: Mpi | None = None  # the one whose launcher is first on PATH, or that the user's line names
+    mpi4py_mpi: Mpi | None = None  # the one that mpi4py is linked with, if it is tied to one
     horovodrun: str | None = None
     program: ProgramFacts = ProgramFacts()
     # torch, tensorflow or mxnet -> the version of the copy that an import finds; empty if it does not say

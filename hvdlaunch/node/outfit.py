@@ -14,7 +14,7 @@ from hvdlaunch.node.state import NodeState
 from hvdlaunch.planning import pinning
 from hvdlaunch.planning.binding import bind_ranks
 from hvdlaunch.planning.rails import choose_ports
-from hvdlaunch.planning.ranks import Place, gloo_variables, torch_variables
+from hvdlaunch.planning.ranks import Place, ddp_variables, gloo_variables, with_note
 from hvdlaunch.util.own_install import payload_text
 
 MARKER = "HVDLAUNCH_LAUNCH"
@@ -67,10 +67,11 @@ class Outfitter:
             binding, cpus, threads="OMP_NUM_THREADS" not in {*env, *order.defaults, *order.forced}
         )
         defaults = {name: value for name, value in own.items() if name not in order.kept} | order.defaults
-        forced = order.forced | self._rank_variables(place) | self.cure.env
+        forced = order.forced | self._rank_variables(place, env) | self.cure.env
         if "network.hcas" in order.explicit:
             forced |= {name: own[name] for name in ("NCCL_IB_HCA", "UCX_NET_DEVICES") if name in own}
         env = {name: value for name, value in (defaults | env | forced).items() if value is not None}
+        env = with_note(env, arrival.env)
 
         calls = (f"prefer_memory({binding.numa})" if binding.numa is not None else "", self.cure.call)
         pinned = tuple(name for name in defaults | forced if name in env)
@@ -105,15 +106,16 @@ class Outfitter:
             pins |= pinning.gid_pin(ports, facts.software.horovod.nccl if facts.software.horovod else None)
         return pins
 
-    def _rank_variables(self, place: Place) -> dict[str, str]:
+    def _rank_variables(self, place: Place, env: dict[str, str]) -> dict[str, str]:
         route = self.order.route
         variables = {
             MARKER: self.marker,
             "HVDLAUNCH_RANK": str(place.rank),
             "HVDLAUNCH_SIZE": str(place.size),
         }
-        if route.controller == "torch" and route.launcher != "torchrun" and self.meeting:
-            variables |= torch_variables(place, self.meeting)
+        if route.controller == "torch" and self.meeting:
+            trainer = self.node.facts.software.program.uses_trainer
+            variables |= ddp_variables(place, self.meeting, route.launcher, trainer, env)
         elif route.controller in ("gloo", "either") and self.meeting:
             variables |= gloo_variables(place, self.node.name, self.meeting)
         if self.order.settings.monitor.debug:

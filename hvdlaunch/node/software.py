@@ -67,6 +67,7 @@ def _probe(request: ProbeRequest, env: Mapping[str, str], deadline: float) -> So
         software,
         mpi=mpi,
         path_mpi=path_mpi,
+        mpi4py_mpi=software.mpi4py_mpi and launchers.complete(software.mpi4py_mpi),
         program=program,
         horovodrun=software.horovodrun or which(["horovodrun"], env.get("PATH", os.defpath)),
         nccl_conf={name: value for name, value in software.nccl_conf.items() if not is_secret(name, value)},

@@ -23,7 +23,7 @@ def job_pins(settings: Settings, route: Route, network: Network) -> Iterator[Pin
     """Those that are the same on every node."""
     yield from _interface_pins(route, network)
     yield from _fabric_pins(settings, network)
-    if route.controller in ("mpi", "either"):
+    if route.starts_mpi:
         yield from _mpi_pins(settings, route, network)
     yield Pin("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # the order that Slurm, NVML and our binding use
     yield Pin("PYTHONUNBUFFERED", "1")
@@ -37,7 +37,7 @@ def _interface_pins(route: Route, network: Network) -> Iterator[Pin]:
     variables = ["GLOO_SOCKET_IFNAME"]
     if route.controller != "torch":
         variables.append("HOROVOD_GLOO_IFACE")
-    if route.controller in ("mpi", "either"):
+    if route.starts_mpi:
         flavour = route.mpi.flavour if route.mpi else "openmpi"
         variables.append("OMPI_MCA_btl_tcp_if_include" if flavour == "openmpi" else "FI_TCP_IFACE")
         if flavour in ("mpich", "mvapich") and route.launcher == "srun":  # Hydra's -iface sets it otherwise

@@ -38,7 +38,7 @@ def enclose(outfitter: "Outfitter", start: Start) -> Start:
     for_mpi = RUNTIMES[opened.container.runtime].mpi_env | (
         _SLURM_PMIX if order.route.launcher == "srun" else {}
     )
-    gaps = _contested(outfitter) | (for_mpi if order.route.controller in ("mpi", "either") else {})
+    gaps = _contested(outfitter) | (for_mpi if order.route.starts_mpi else {})
     decided = {*order.forced, *order.settings.env}
     env = {name: value for name, value in gaps.items() if name not in decided} | start.env
     if "PATH" not in order.settings.env and "PATH" in opened.env:

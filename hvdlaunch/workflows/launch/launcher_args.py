@@ -5,6 +5,7 @@ from typing import NamedTuple
 from hvdlaunch.model.route import Route
 from hvdlaunch.model.settings.launch import LaunchSettings
 from hvdlaunch.util import shell
+from hvdlaunch.util.secrets import redact_words
 
 
 class Fitted(NamedTuple):
@@ -22,7 +23,8 @@ def fit_args(settings: LaunchSettings, route: Route) -> Fitted:
     dropped, variables = (
         _of_horovodrun(settings.args) if settings.launcher == "horovodrun" else (settings.args, {})
     )
-    remark = f"warning: dropped {shell.join(dropped)}: it is not for {route.launcher}, which starts this job"
+    shown = shell.join(redact_words(dropped))
+    remark = f"warning: dropped {shown}: it is not for {route.launcher}, which starts this job"
     return Fitted((), variables, [remark] if dropped else [])
 
 
