@@ -24,8 +24,9 @@ def normalised(name: str) -> str:
     return "-".join(filter(None, name.lower().replace("_", "-").replace(".", "-").split("-")))
 
 
-def installed_packages(path: "list[str]") -> "dict[str, str]":
-    """Mostly from the names of the metadata folders, since each file opened is slow on shared storage."""
+def installed_packages(path: "list[str]") -> "tuple[dict[str, str], dict[str, str]]":
+    """Versions and commits. Versions come from folders' names, since opening is slow on shared storage."""
+    commits: "dict[str, str]" = {}
     packages: "dict[str, str]" = {}
     for folder in reversed(path):
         for entry in [os.path.basename(folder), *listing(folder)]:
@@ -41,7 +42,9 @@ def installed_packages(path: "list[str]") -> "dict[str, str]":
                 name, version = value_after(metadata, "Name:"), value_after(metadata, "Version:")
             if name and version:
                 packages[normalised(name)] = version
-    return packages
+                origin = read(f"{folder}/{entry}/direct_url.json", 8192).partition('"commit_id"')[2]
+                commits[normalised(name)] = origin.partition('"')[2].partition('"')[0]
+    return packages, {name: commit for name, commit in commits.items() if commit}
 
 
 def framework_versions(name: str, folder: str, packages: "dict[str, str]") -> "tuple[str, str]":
@@ -112,7 +115,7 @@ def program_facts(request: "dict[str, str]") -> "dict[str, object]":
 
 def look(request: "dict[str, str]") -> "dict[str, object]":
     """The fields of model.software.Software. sys.path is the program's."""
-    packages = installed_packages(sys.path)
+    packages, commits = installed_packages(sys.path)
     package_folders = [folder for folder in sys.path if folder.endswith("-packages")]
     if request["home"]:
         sys.path.insert(0, request["home"])
@@ -131,6 +134,7 @@ def look(request: "dict[str, str]") -> "dict[str, object]":
         "python": sys.executable,
         "python_version": "{}.{}.{}".format(*sys.version_info),
         "packages": packages,
+        "commits": commits,
         "package_folders": package_folders,
         "frameworks": {name: pair[0] for name, pair in versions.items()},
         "horovod": horovod,
