@@ -77,6 +77,8 @@ def launch(
         hidden = () if own_line else step_options_in(session.env)
         env = {name: value for name, value in session.env.items() if name not in hidden} | line.env
         env[EXCLUDE_VARIABLE] = None
+        if route.launcher == "mpirun" and not any("launch_agent" in name for name in request.mca):
+            env = session.daemon_env | env
         needs_all = not own_line or session.nodes[0].software.program.horovod == "needed"
         running = Launch(session.fleet, order, None if own_line else layout, watchers, needs_all)
         return running.run(
@@ -156,6 +158,7 @@ def _order(
         forced,
         (*theirs, *unwanted),
         spec.explicit,
+        label=bool(argv) and spec.settings.launch.labels(layout.size, submitted=spec.draft is not None),
     )
 
 
@@ -201,6 +204,7 @@ def _line_request(
         shim=shim_command(order.name),
         interface=interface,
         label=launch_settings.labels(layout.size, submitted=spec.draft is not None),
+        interactive=any(map(os.isatty, (0, 1, 2))) or launch_settings.stdin is not None,
         executable=software.horovodrun if route.launcher == "horovodrun" else software.python,
         meeting=master,
         as_root=os.getuid() == 0,
