@@ -65,4 +65,8 @@ class Software(Data):
     ucx: str | None = None
     rdma_core: str | None = None
     nccl_conf: dict[str, str] = {}  # what NCCL's configuration files set, and the environment does not
+    # path -> what that file of Open MPI, NCCL or UCX sets, as variables; the strongest file is first
+    conf: dict[str, dict[str, str]] = {}
+    mpirun_conf: dict[str, dict[str, str]] = {}  # the same for mpirun, which is outside any container
+    prrte: str | None = None  # the version of mpirun's daemons, from Open MPI 5 on
     modules: tuple[str, ...] = ()  # the loaded environment modules

@@ -21,7 +21,7 @@ from hvdlaunch.util.own_install import payload_text
 from hvdlaunch.util.secrets import is_secret
 
 # Each comes after those that it imports.
-_PAYLOADS = ("lookup", "elf", "mpi_probe", "horovod_probe", "program_probe", "package_probe")
+_PAYLOADS = ("lookup", "elf", "conf_files", "mpi_probe", "horovod_probe", "program_probe", "package_probe")
 _FIRST_PYTHON = 'exec "$(command -v python3 || command -v python || echo python3)" "$@"'
 
 # While our own imports run, the standard library stands first: a user's struct.py must not answer them.
@@ -61,6 +61,12 @@ def _probe(request: ProbeRequest, env: Mapping[str, str], deadline: float) -> So
     if mpi:
         mpi = launchers.complete_for_container(mpi) if request.enter else launchers.complete(mpi)
     path_mpi = launchers.on_path(request.mpirun)
+    linked = mpi or software.mpi4py_mpi
+    mpirun_conf, prrte = launchers.daemons(
+        linked if linked and not (request.enter or request.mpirun) else path_mpi
+    )
+    # Behind a wrapper, the ranks probably have the MPI that is on PATH.
+    conf = software.conf if mpi or request.enter else mpirun_conf | software.conf
     if software.error and not request.enter and (command := _command(request.program)):
         program = msgspec.convert(command_facts(command, env.get("PATH", os.defpath)), ProgramFacts)
     return msgspec.structs.replace(
@@ -70,9 +76,16 @@ def _probe(request: ProbeRequest, env: Mapping[str, str], deadline: float) -> So
         mpi4py_mpi=software.mpi4py_mpi and launchers.complete(software.mpi4py_mpi),
         program=program,
         horovodrun=software.horovodrun or which(["horovodrun"], env.get("PATH", os.defpath)),
-        nccl_conf={name: value for name, value in software.nccl_conf.items() if not is_secret(name, value)},
+        nccl_conf=_public(software.nccl_conf),
+        conf={path: _public(settings) for path, settings in conf.items()},
+        mpirun_conf={path: _public(settings) for path, settings in mpirun_conf.items()},
+        prrte=prrte,
         modules=tuple(filter(None, env.get("LOADEDMODULES", "").split(":"))),
     )
+
+
+def _public(settings: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in settings.items() if not is_secret(name, value)}
 
 
 def _ask_interpreter(request: ProbeRequest, env: Mapping[str, str], deadline: float) -> Software:

@@ -10,7 +10,7 @@ import msgspec
 from hvdlaunch.model.settings.launch import Flavour
 from hvdlaunch.model.software import Mpi
 from hvdlaunch.node.software_child import ask
-from hvdlaunch.payload import mpi_probe
+from hvdlaunch.payload import conf_files, mpi_probe
 from hvdlaunch.payload.elf import Elf, Loader, open_elf
 from hvdlaunch.payload.lookup import is_executable, which
 
@@ -64,6 +64,18 @@ class Launchers:
             if self._belongs(launcher, mpi, runtime):
                 return self._paired(mpi, launcher)
         return mpi
+
+    def daemons(self, mpi: Mpi | None) -> tuple[dict[str, dict[str, str]], str | None]:
+        """What files set for this Open MPI's mpirun, and the version of its PRRTE if it has one."""
+        if not mpi or mpi.flavour != "openmpi":
+            return {}, None
+        env, runtime = dict(self._env), self._runtime(mpi.library or "")
+        files = conf_files.open_mpi(open_elf(runtime or ""), env)
+        if not runtime or mpi.version.partition(".")[0] in ("", "1", "2", "3", "4"):
+            return files, None
+        beside = os.path.dirname(runtime)
+        prrte = Loader(f"{beside}:{env.get('LD_LIBRARY_PATH', beside)}").find("libprrte.so.3")
+        return files | conf_files.prrte(prrte, env), mpi_probe.file_version(prrte) or None
 
     def _belongs(self, launcher: Launcher, mpi: Mpi, runtime: str | None) -> bool:
         if launcher.runtime:
