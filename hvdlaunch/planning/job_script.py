@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from hvdlaunch import __version__
+from hvdlaunch.launchers.lines.carriers import is_line
 from hvdlaunch.model.plan import Directive, NodeShape, Plan
 from hvdlaunch.model.program import Program
 from hvdlaunch.model.spec import GIVEN_PREFIX, Draft, JobSpec
@@ -46,6 +47,8 @@ def plan_program(
     directives = job_directives(spec, shape, job_name(program), more_directives)
     summary = in_words(shape, next((each.value for each in directives if each.name == "time"), None))
     drawn = sketch(spec, shape, user_env, hvdlaunch is None, bool(container and container.runtime == "pyxis"))
+    if is_line(program.argv):  # the user's own, which `run` takes as it is
+        drawn, container = drawn._replace(launcher=()), None
     note = ""
     if container:
         from hvdlaunch.planning.container_draft import container_note, enclosed

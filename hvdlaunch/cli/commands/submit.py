@@ -8,6 +8,7 @@ from hvdlaunch import api
 from hvdlaunch.backends.slurm import client
 from hvdlaunch.cli import options
 from hvdlaunch.config.options import OPTIONS
+from hvdlaunch.launchers.lines.carriers import is_line
 from hvdlaunch.model.plan import Plan
 from hvdlaunch.model.spec import Sweep
 from hvdlaunch.util import shell
@@ -43,7 +44,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--sweep-limit", metavar="N", type=int, help="trials that may run at once; default 16, and 0 is all"
     )
     options.add_program(
-        parser, "a .py file, -m MODULE or any command, run once for each rank; or a job script"
+        parser,
+        "a .py file, -m MODULE or any command, run once for each rank; a job script; "
+        "or, after --, a launcher's whole line",
     )
 
 
@@ -82,6 +85,7 @@ def execute(args: argparse.Namespace) -> int:
     plan = _plan(args)
     name = " ".join(plan.command[:2]) if plan.command[0] == "-m" else plan.command[0]
     taken = f"{name} as a program for each rank" if plan.kind == "program" else f"{name} as a job script"
+    taken = f"{name} as a launcher's line" if plan.kind == "program" and is_line(plan.command) else taken
     for text in (f"{taken}, profile {plan.spec.profile}: {plan.summary}", *plan.remarks):
         remark(text)
     if args.dry_run or (args.plain and not args.wait and not args.parsable):
