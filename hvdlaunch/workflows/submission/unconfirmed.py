@@ -56,7 +56,7 @@ def _is_active(stored: Stored) -> bool:
     """Also writes the job's id into the record, if Slurm has the job."""
     from hvdlaunch.workflows.following.status import ask_slurm
 
-    return any(not row.finished for row in ask_slurm([stored])[0].values())
+    return any(not row.finished for row in (ask_slurm([stored])[0] or {}).values())
 
 
 def _mark(plan: Plan) -> str:
