@@ -51,6 +51,7 @@ class Software(Data):
     image: str | None = None  # the identity of the container image that it is in
     error: str | None = None  # why the probe gave no answer
     packages: dict[str, str] = {}  # every distribution, by its normalised name
+    commits: dict[str, str] = {}  # of those that were installed from a repository
     package_folders: tuple[str, ...] = ()  # where they may come from
     horovod: Horovod | None = None
     mpi: Mpi | None = None  # the one that Horovod is linked with

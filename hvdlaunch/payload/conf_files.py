@@ -49,7 +49,7 @@ def prrte(runtime: "Elf | None", env: "dict[str, str]") -> "dict[str, dict[str, 
     """Those of Open MPI 5's daemons. `runtime` is libprrte."""
     folders = [env.get("PRTE_SYSCONFDIR", "")]
     if runtime:
-        folders += _built_in_etc(runtime) + [_prefix(runtime) + "/etc"]
+        folders += [*_built_in_etc(runtime), _prefix(runtime) + "/etc"]
     site = [folder + "/prte-mca-params.conf" for folder in folders if folder]
     first = [path for path in site if os.path.exists(path)][:1]
     return _parameters([_home(env) + "/.prte/mca-params.conf", *first], "PRTE_MCA_")
@@ -78,7 +78,7 @@ def parameters(text: str, prefix: str) -> "dict[str, str]":
             in_comment, line = "*/" not in line, line.partition("*/")[2]
         words = line.split()
         if words and words[0].startswith("-"):
-            for flag, name, value in zip(words, words[1:], words[2:]):  # noqa: B905, RUF007
+            for flag, name, value in zip(words, words[1:], words[2:]):
                 if flag in ("-mca", "--mca"):
                     found[prefix + name] = value.strip("'\"")
             continue
@@ -106,7 +106,7 @@ def _assignments(paths: "list[str]", prefix: str) -> "dict[str, dict[str, str]]"
 def _etc(runtime: Elf, env: "dict[str, str]") -> str:
     if env.get("OPAL_SYSCONFDIR"):
         return env["OPAL_SYSCONFDIR"]
-    folders = _built_in_etc(runtime) + [(env.get("OPAL_PREFIX") or _prefix(runtime)) + "/etc"]
+    folders = [*_built_in_etc(runtime), (env.get("OPAL_PREFIX") or _prefix(runtime)) + "/etc"]
     return next((folder for folder in folders if os.path.exists(f"{folder}/{_SITE_FILE}")), folders[-1])
 
 
