@@ -3,12 +3,11 @@
 import os
 import sys
 
-from hvdlaunch.payload import horovod_probe, mpi_probe, program_probe
+from hvdlaunch.payload import conf_files, horovod_probe, mpi_probe, program_probe
 from hvdlaunch.payload.elf import Loader, leading_version, open_elf
 from hvdlaunch.payload.lookup import listing, package_folder, read, value_after, which
 
 MARKER = "hvdlaunch-probe-answer:"
-SYSTEM_NCCL_CONF = "/etc/nccl.conf"
 
 _TENSORFLOWS = (
     "tensorflow",
@@ -62,13 +61,8 @@ def framework_versions(name: str, folder: str, packages: "dict[str, str]") -> "t
 
 def nccl_conf() -> "dict[str, str]":
     """The environment beats the user's file, which beats the system's."""
-    settings: "dict[str, str]" = {}
-    for path in (os.environ.get("NCCL_CONF_FILE") or os.path.expanduser("~/.nccl.conf"), SYSTEM_NCCL_CONF):
-        for line in read(path).splitlines():
-            name, equals, value = line.partition("=")
-            if equals and name.startswith("NCCL_") and name not in os.environ:
-                settings.setdefault(name, value.strip())
-    return settings
+    files = reversed(list(conf_files.nccl(dict(os.environ)).values()))
+    return {name: value for each in files for name, value in each.items() if name not in os.environ}
 
 
 def interpreter_loader() -> Loader:
@@ -146,6 +140,7 @@ def look(request: "dict[str, str]") -> "dict[str, object]":
         "ucx": mpi_probe.ucx_version(loader),
         "rdma_core": mpi_probe.rdma_core_version(loader),
         "nccl_conf": nccl_conf(),
+        "conf": conf_files.for_ranks(loader),
     }
 
 
