@@ -1,85 +1,181 @@
-"""Listens to the notes that payload/whereabouts.py sends from this node's ranks."""
+"""Follows this node's ranks from outside: their calls of Horovod, their work and their stacks."""
 
-import os
+import collections
 import re
-import signal
-import socket
 import threading
 import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, TypeVar
 
-from hvdlaunch.model.sighting import Frame, Sighting
-from hvdlaunch.node import processes
-from hvdlaunch.node.state import NodeState
-from hvdlaunch.node.user_socket import UserSocket
+from hvdlaunch.model.sighting import Sighting, Stack, Wait, wait_in
+from hvdlaunch.node import activity, polling, processes, stacks
+from hvdlaunch.node.hardware.nvml import GpuLoad, open_nvml
+from hvdlaunch.node.notes import Calls, Notes
 
-DUMP_SIGNAL = signal.SIGURG  # ignored by default, so it cannot end a rank that has become another program
+if TYPE_CHECKING:
+    from hvdlaunch.node.gate import Rank
 
-_DUMPED_FRAME = re.compile(rb'  File "(.*)", line ([0-9]+) in (.*)')
-_creating = threading.Lock()
+T = TypeVar("T")
+
+_HOROVOD = re.compile(rb"/horovod/\w+/mpi_lib")
+_PATIENCE_SECONDS = 3  # with a GPU or a file system that may be what hangs
 
 
-class Reporter:
-    """What one rank has said."""
+def _begin(function: Callable[[], T]) -> "Future[T]":
+    future: Future[T] = Future()
 
-    def __init__(self, pid: int) -> None:
-        self._pid, self._start_time = pid, processes.start_time(pid)
-        self._notes = (time.monotonic(), b"(0, 0, False, [])")
-        self._dump: list[Frame] | None = None  # None until it is asked for, and again with each new note
+    def run() -> None:
+        try:
+            future.set_result(function())
+        except Exception as error:
+            future.set_exception(error)
 
-    def hear(self, line: bytes) -> None:
-        if line.startswith(b"(") and line.endswith(b")\n"):
-            self._notes, self._dump = (time.monotonic(), line), None
-        elif self._dump is not None and (frame := _DUMPED_FRAME.match(line)):
-            self._dump.append((os.fsdecode(frame[1]), int(frame[2]), os.fsdecode(frame[3])))
+    threading.Thread(target=run, daemon=True).start()
+    return future
 
-    def alive(self) -> bool:
-        return self._start_time is not None and processes.start_time(self._pid) == self._start_time
 
-    def ask_if_silent_for(self, seconds: float) -> bool:
-        """Asks once in each silence: a rank that sends no notes runs no Python, so its stack stands."""
-        if self._dump is not None or time.monotonic() - self._notes[0] < seconds:
+def _within(seconds: float, future: "Future[T]", otherwise: T) -> T:
+    try:
+        return future.result(seconds)
+    except Exception:
+        return otherwise
+
+
+class Trail:
+    """One rank, from look to look. Each time is that of the look that saw it, so no age is too great."""
+
+    def __init__(self, pid: int, notes: Notes | None) -> None:
+        self.pid, self._notes = pid, notes
+        self._calls = Calls()
+        self._reading: activity.Reading | None = None
+        self._called = self._worked = self._wrote = time.monotonic()
+        self._wait: Wait | None = None
+        self._stack: Stack = ()
+        self._noted = self._horovod = self._halted = self._frozen = False
+
+    def sighting(self, rank: int, node: str) -> Sighting:
+        now = time.monotonic()
+        return Sighting(
+            rank, node, self._stack, now - max(self._called, self._worked), now - self._called,
+            self._horovod, self._frozen, self._noted, self._wait, now - self._wrote,
+        )  # fmt: skip
+
+    def moves_on(self) -> bool:
+        """Whether it has begun or finished a call, which is all that a healthy rank is read for."""
+        earlier, self._calls = self._calls, self._notes.read() if self._notes else Calls()
+        if self._calls == earlier:
             return False
-        self._dump = []
-        processes.kill([self._pid], DUMP_SIGNAL)
+        self._called = self._wrote = time.monotonic()
+        self._wait, self._stack, self._reading = self._calls.wait, (), None
+        self._noted = self._horovod = True
+        self._halted = self._frozen = False
         return True
 
-    def sighting(self, rank: int, node: str, period: float) -> Sighting:
-        import ast
+    def examine(self, family: Sequence[int], gpus: Sequence[GpuLoad], closely: bool, last: bool) -> None:
+        lead, kept = self._find_program(family)
+        halted = activity.is_halted(lead)
+        self._halted, self._frozen = halted, halted and self._halted
+        self._wait = self._calls.wait if kept else None if self._noted else self._wait
+        waits = kept and self._wait not in (None, Wait.GRAPH)
+        change = None if waits else self._measure(lead, family, kept)
+        in_doubt = not self._noted or (change and (any(change.main) or change.rest.computes))
+        samples = stacks.sample(lead) if last or (closely and in_doubt) else []
+        self._stack = collections.Counter(samples).most_common(1)[0][0] if samples else ()
+        if samples and not self._noted:
+            self._infer_calls(samples)
+        if change and self._works(change, gpus, samples, lead):
+            self._worked, self._frozen = time.monotonic(), False
+        self.moves_on()  # all that took a while
 
-        (heard, line), dump = self._notes, self._dump
-        still, since_call, horovod, stack = ast.literal_eval(line.decode())
-        silence = time.monotonic() - heard
-        if silence > 2 * period:  # it may have moved just after its last note
-            still, since_call = silence - period, silence - period
-        return Sighting(rank, node, without_hook(dump or stack), still, since_call, horovod, dump == [])
+    def _find_program(self, family: Sequence[int]) -> tuple[int, bool]:
+        """Its process, which may be behind a wrapper script, and whether that keeps notes."""
+        own = activity.read(f"{self.pid}/maps")
+        kept = self._notes is not None and self._notes.is_in(own)
+        maps = {self.pid: own} if kept else {pid: activity.read(f"{pid}/maps") for pid in family}
+        lead = min(maps, key=lambda pid: (not _HOROVOD.search(maps[pid]), b"python" not in maps[pid]))
+        self._horovod = bool(_HOROVOD.search(maps[lead]))
+        self._noted = kept or (self._notes is not None and not self._horovod)
+        return lead, kept
+
+    def _measure(self, lead: int, family: Sequence[int], kept: bool) -> activity.Change | None:
+        def is_horovods(birth: float) -> bool:
+            return self._calls.during_init(birth, activity.TICK) if kept else self._horovod
+
+        earlier = self._reading
+        self._reading = activity.Reading(lead, family, is_horovods, self._calls.latest)
+        if earlier is None or earlier.lead != lead:  # there is no telling what it did until now
+            self._worked = self._wrote = time.monotonic()
+            return None
+        change = self._reading.since(earlier)
+        if change.wrote or not self._noted:
+            self._wrote = time.monotonic()
+        return change
+
+    def _infer_calls(self, samples: Sequence[Stack]) -> None:
+        """With no notes, a rank that is seen both in and out of a call has begun or finished one."""
+        if {wait_in(stack, self._horovod) for stack in samples} != {self._wait}:
+            self._called = time.monotonic()
+        self._wait = wait_in(self._stack, self._horovod)
+
+    def _works(
+        self, change: activity.Change, gpus: Sequence[GpuLoad], samples: list[Stack], lead: int
+    ) -> bool:
+        if self._wait not in (None, Wait.GRAPH):
+            return False
+        if change.rest.moves_data or any(gpu.works for gpu in gpus):
+            return True
+        if any(gpu.spins for gpu in gpus) and len(set(samples)) == 1:  # CUDA and NCCL spin beside it
+            return change.main.moves_data
+        if change.rest.computes or not any(change.main):
+            return change.rest.computes
+        uptime = time.clock_gettime(time.CLOCK_BOOTTIME)
+        started = time.time() - uptime + activity.born(str(lead)) + activity.TICK
+        waits = _begin(lambda: polling.only_waits(samples, lead, started, change.main.moves_data))
+        return not _within(_PATIENCE_SECONDS, waits, False)
 
 
 class Lookout:
-    def __init__(self, address: str) -> None:
-        self.address = address
-        self.reporters: dict[int, Reporter] = {}
-        self.close = UserSocket(address, self._listen).close
+    def __init__(self, node: str, has_gpus: bool) -> None:
+        self._node, self._has_gpus = node, has_gpus
+        self._trails: dict[int, Trail] = {}
+        self._loads: Future[list[GpuLoad]] | None = None
+        self._looking = threading.Lock()
 
-    def _listen(self, peer: socket.socket, pid: int) -> None:
-        with peer.makefile("rb") as lines:
-            rank = int(lines.readline())
-            self.reporters[rank] = reporter = Reporter(pid)
-            for line in lines:
-                reporter.hear(line)
-        if self.reporters[rank] is reporter:  # it has ended, or become another program
-            del self.reporters[rank]
+    def look(
+        self, ranks: Mapping[int, "Rank"], notes: Mapping[int, Notes], closely: bool, last: bool
+    ) -> list[Sighting]:
+        """`closely` adds the GPUs, and stacks where work is in doubt. The `last` look has every stack."""
+        with self._looking:
+            living = {}
+            for number, rank in ranks.items():
+                if rank.alive():
+                    known = self._trails.get(number)
+                    living[number] = (
+                        known if known and known.pid == rank.pid else Trail(rank.pid, notes.get(number))
+                    )
+            self._trails = living
+            if standing := [trail for trail in living.values() if not trail.moves_on()]:
+                table, loads = processes.children_table(), self._gpu_loads() if closely else []
+
+                def examine(trail: Trail) -> "Future[None]":
+                    family = [trail.pid, *processes.descendants(trail.pid, table)]
+                    gpus = [load for load in loads if load.pids.intersection(family)]
+                    return _begin(lambda: trail.examine(family, gpus, closely, last))
+
+                deadline = time.monotonic() + stacks.PY_SPY_SECONDS + 2 * _PATIENCE_SECONDS
+                for future in list(map(examine, standing)):
+                    future.result(deadline - time.monotonic())  # a rank that we cannot read: no answer
+            return [trail.sighting(number, self._node) for number, trail in living.items()]
+
+    def _gpu_loads(self) -> list[GpuLoad]:
+        if not self._has_gpus:
+            return []
+        if self._loads is None or self._loads.done():
+            self._loads = _begin(_read_gpus)
+        return _within(_PATIENCE_SECONDS, self._loads, [])
 
 
-def lookout_for(node: NodeState, launch: str) -> Lookout:
-    name = f"{launch}-whereabouts"
-    with _creating:
-        if name not in node.kept:
-            node.kept[name] = Lookout(f"hvdlaunch-{os.urandom(12).hex()}")
-            node.gates[launch].cleanups.append(lambda: node.kept.pop(name).close())
-        lookout: Lookout = node.kept[name]
-    return lookout
-
-
-def without_hook(stack: list[Frame]) -> tuple[Frame, ...]:
-    ours = next((index for index, frame in enumerate(stack) if frame[0] == "<hvdlaunch>"), len(stack))
-    return tuple(stack[:ours])
+def _read_gpus() -> list[GpuLoad]:
+    with open_nvml() as nvml:
+        return nvml.loads()

@@ -1,82 +1,154 @@
-"""Runs inside a rank, and tells the node's agent where the main thread is and since when.
+"""Runs inside a rank, and notes when each call of Horovod begins and ends, for the node's agent to read.
 
-A thread does it, because a signal would interrupt a healthy program's system calls. While native code
-keeps the GIL the notes stop, which is itself the sign; only then does the agent ask faulthandler.
-It imports built-in modules alone, which no file of the user's can stand in for.
+It has no thread and no descriptor: the notes are in System V shared memory, and the program's own thread
+writes them. It imports built-in modules alone, which no file of the user's can stand in for.
 """
 
-import _socket
 import _thread
+import posix
 import sys
 import time
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from types import FrameType
+    from typing import Any
 
-MAX_FRAMES = 100
-LIBRARIES = ("/horovod/", "/tensorflow/python/", "/torch/distributed/")
+# Cell 0 holds the agent's token. Each kind of call has two: when the last one began, and when it ended.
+INIT, REINIT, COLLECTIVE, JOIN, JOIN_REQUEST, GRAPH, DDP, OTHER_THREAD, CELLS = range(1, 19, 2)
+CLOCK_BOOTTIME = 7  # the clock of the threads' start times in /proc
+MAIN_THREAD = _thread.get_ident()
+NEWEST_FOR_PY_SPY = (3, 15)
+PRIVATE_PAGE = (4096, 0x3, 0x32, -1, 0)  # read and write; MAP_PRIVATE, MAP_FIXED and MAP_ANONYMOUS
 
-
-def report_whereabouts(address: str, rank: int, period: float, dump_signal: int) -> None:
-    """Sends a line of notes each `period`. On `dump_signal`, faulthandler writes to the same socket."""
-    import faulthandler
-
-    signals = __import__("_signal")
-    try:
-        agent = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
-        agent.connect("\0" + address)
-        faulthandler.register(dump_signal, agent.fileno(), all_threads=False)
-        agent.sendall(b"%d\n" % rank)
-        # A new thread inherits the mask, and the program's signals must keep going to the main thread.
-        mask = signals.pthread_sigmask(
-            signals.SIG_BLOCK, [*range(1, 32), *range(signals.SIGRTMIN, signals.NSIG)]
-        )
-        try:
-            _thread.start_new_thread(keep_notes, (_thread.get_ident(), agent, period))
-        finally:
-            signals.pthread_sigmask(signals.SIG_SETMASK, mask)
-    except (OSError, RuntimeError):
-        pass  # the program matters more than its stack
-
-
-def keep_notes(thread: int, agent: _socket.socket, period: float) -> None:
-    last = None
-    moved = called = time.monotonic()
-    while True:
-        time.sleep(period)
-        stack, new_call = look_at(sys._current_frames().get(thread))
-        now = time.monotonic()
-        if new_call:
-            called = now
-        if new_call or stack != last:
-            moved, last = now, stack
-        notes = (now - moved, now - called, "horovod.common" in sys.modules, stack)
-        try:
-            agent.sendall(ascii(notes).encode() + b"\n", _socket.MSG_NOSIGNAL)
-        except OSError:
-            return
+TF_COLLECTIVES = (
+    "allreduce grouped_allreduce allgather grouped_allgather broadcast broadcast_inplace "
+    "broadcast_inplace_resource alltoall reducescatter grouped_reducescatter"
+)
+# Once this module is being imported: the module that holds the calls, their owner in it, and their kinds.
+HOROVOD_CALLS = [
+    ("horovod", "horovod.common.basics", "HorovodBasics", {"init": INIT}),
+    ("horovod", "horovod.torch.mpi_ops", "mpi_lib",
+     {"horovod_torch_wait_and_clear": COLLECTIVE, "horovod_torch_join": JOIN_REQUEST}),
+    ("horovod", "horovod.tensorflow.mpi_ops", "MPI_LIB",
+     dict({"horovod_" + name: COLLECTIVE for name in TF_COLLECTIVES.split()}, horovod_join=JOIN)),
+    ("horovod.tensorflow", "tensorflow.python.eager.execute", "pywrap_tfe", {"TFE_Py_Execute": GRAPH}),
+    ("horovod.tensorflow", "tensorflow.python.client.session", "tf_session",
+     {"TF_SessionRun_wrapper": GRAPH, "TF_SessionRunCallable": GRAPH}),
+]  # fmt: skip
+DDP_CALLS = [
+    ("torch", "torch._C._distributed_c10d", "Work", {"wait": DDP}),
+    ("torch", "torch._C._distributed_c10d", "Reducer", {"prepare_for_backward": DDP}),
+]
 
 
-def look_at(frame: "FrameType | None") -> "tuple[list[tuple[str, int, str]], bool]":
-    """The stack, innermost first, and whether it ends in a library call that we have not seen before.
+def noted(function: "Any", kind: int, notes: "Any") -> "Any":
+    """Stands in for `function`, with no frame of ours in any traceback and no Python run on its return.
 
-    A rank that waits for a slow peer in each step is always at the same line, but never in the same call.
-    Frames are reused and cannot be kept without their tensors, so we mark them, with a flag that only a
-    debugger reads. Python 3.6 lacks it, and there every call counts as new.
+    Python that ran there could take a signal that came during the call, and lose its handler's exception.
+    So calling looks up `__call__`, which notes the beginning and gives the function wrapped in an object.
+    When the call is over, however it ended, Python drops that object, whose finalizer is all C.
     """
-    new_call = False
-    if frame and in_library(frame):
-        new_call = getattr(frame, "f_trace_lines", True)
-        if hasattr(frame, "f_trace_lines"):
-            frame.f_trace_lines = False
-    stack: "list[tuple[str, int, str]]" = []
-    while frame and len(stack) < MAX_FRAMES:
-        stack.append((frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name))
-        frame = frame.f_back
-    return stack, new_call
+    from _functools import partial
+    from itertools import repeat
+
+    now, thread = partial(time.clock_gettime, CLOCK_BOOTTIME), _thread.get_ident
+
+    def call_of(cell: int) -> "Any":
+        ends = map(notes.__setitem__, repeat(cell + 1), iter(now, None))
+        return type("Call", (partial,), {"__slots__": (), "__del__": staticmethod(partial(next, ends))})
+
+    calls = {cell: call_of(cell) for cell in (kind, REINIT, OTHER_THREAD)}
+
+    class Noted:
+        autograph_info__ = None  # or TensorFlow would look for source to convert
+
+        @property
+        def __call__(self) -> "Any":
+            if kind == INIT:
+                cell = REINIT if notes[INIT] else INIT
+            else:
+                cell = kind if thread() == MAIN_THREAD else OTHER_THREAD
+            call = calls[cell](function)
+            notes[cell] = now()
+            return call
+
+        def __get__(self, instance: object, owner: object = None) -> "Any":
+            return self if instance is None else type(self.__get__)(self, instance)  # type: ignore[call-arg]
+
+        def __getattr__(self, name: str) -> "Any":
+            return getattr(function, name)
+
+    stand_in = Noted()
+    vars(stand_in).update(__wrapped__=function, __doc__=function.__doc__)
+    return stand_in
 
 
-def in_library(frame: "FrameType") -> bool:
-    code = frame.f_code  # TensorFlow generates Horovod's operations, so those have no file
-    return code.co_name.startswith("horovod_") or any(part in code.co_filename for part in LIBRARIES)
+class Notekeeper:
+    """An import finder that finds nothing. At each import it looks for calls that have come to exist."""
+
+    def __init__(self, segment: int, token: float, awaited: "list[Any]") -> None:
+        self.segment, self.token, self.awaited = segment, token, awaited
+        self.pid = posix.getpid()
+        self.notes: "Any" = None
+        self.replaced: "list[tuple[object, str, object]]" = []
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        for entry in [entry for entry in self.awaited if entry[0] in sys.modules]:
+            try:
+                owner = getattr(sys.modules.get(entry[1]), "__dict__", {}).get(entry[2])
+                if owner is not None:
+                    self.awaited.remove(entry)
+                    self.replace(owner, entry[3])
+            except (OSError, AttributeError, LookupError, TypeError, ValueError):
+                pass  # the program matters more than its notes
+
+    def replace(self, owner: object, kinds: "dict[str, int]") -> None:
+        if self.notes is None:
+            self.attach()
+        for name, kind in kinds.items():
+            function = vars(owner).get(name)
+            if function is not None:
+                setattr(owner, name, noted(function, kind, self.notes))
+                self.replaced.append((owner, name, function))
+
+    def attach(self) -> None:
+        ctypes = sys.modules["ctypes"]  # Horovod and PyTorch have imported it
+        libc = ctypes.CDLL(None)
+        libc.shmat.restype = ctypes.c_ssize_t
+        address = libc.shmat(self.segment, None, 0) if posix.getpid() == self.pid else -1
+        if address == -1:
+            raise OSError("no notes")
+        notes = (ctypes.c_double * CELLS).from_address(address)
+        if notes[0] != self.token:  # in a container with its own IPC, the number is something else's
+            libc.shmdt(notes)
+            raise OSError("no notes")
+        self.notes, self.mmap = notes, libc.mmap
+
+    def leave_child(self) -> None:
+        if self in sys.meta_path:  # type: ignore[comparison-overlap]
+            sys.meta_path.remove(self)  # type: ignore[arg-type]
+        while self.replaced:
+            setattr(*self.replaced.pop())
+        if self.notes is not None:  # not detached, since the program may have kept a stand-in
+            self.mmap(self.notes, *PRIVATE_PAGE)
+            self.notes = None
+
+
+def in_forked_children(call: "Any") -> None:
+    if hasattr(posix, "register_at_fork"):  # from Python 3.7
+        posix.register_at_fork(after_in_child=call)
+
+
+def keep_notes(segment: int, token: float, ddp: bool) -> None:
+    keeper = Notekeeper(segment, token, HOROVOD_CALLS + DDP_CALLS * ddp)
+    sys.meta_path.insert(0, keeper)  # type: ignore[arg-type]
+    in_forked_children(keeper.leave_child)
+
+
+def offer_stack(number: int, py_spy_may_read: bool) -> None:
+    """Where py-spy cannot serve, the signal `number` makes faulthandler write to standard error."""
+    if not py_spy_may_read or sys.version_info[:2] > NEWEST_FOR_PY_SPY or "t" in sys.abiflags:
+        import faulthandler
+
+        faulthandler.register(number, 2)
+        in_forked_children(lambda: faulthandler.unregister(number))

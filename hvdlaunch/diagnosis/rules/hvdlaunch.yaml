@@ -23,14 +23,14 @@ kinds:
     explanation: Some ranks waited in hvd.init() for others that did not reach it, or could not be reached.
     fix:
       - 'Look at the stacks that hvdlaunch printed. If all ranks are in hvd.init(), try another --interface.'
-      - 'If the work before hvd.init() is just slow, wait longer: --set hang.start=30m'
+      - 'If a rank rightly sleeps or polls for long before hvd.init(), wait longer: --set hang.start=30m'
     context: &stacks ['^hvdlaunch: +(missing|waiting|running): ranks? \d']
     signs:
       - match: '^hvdlaunch: hang: .*in hvd\.init\(\) for ([^;]*; missing: ranks? (?P<rank>[\d,-]+) on (?P<node>[\w.\[\],-]+))?'
 
   no-progress:
     title: The job showed no sign of progress for longer than --hang-timeout
-    explanation: It printed nothing, finished no collective, and some rank stayed in one place.
+    explanation: It printed nothing new, finished no collective, and no rank was seen at work.
     fix: ['Look at the stacks that hvdlaunch printed. If the step is just long, raise --hang-timeout.']
     context: *stacks
     signs:

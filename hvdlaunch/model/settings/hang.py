@@ -8,14 +8,21 @@ from hvdlaunch.model.settings.base import Amount, Section, key
 class HangSettings(Section):
     timeout: Annotated[
         Amount | None,
-        key("End a job that prints nothing and finishes no collective for this long.", form="seconds"),
+        key("End a job that shows no work, new output or finished collective for this long.", form="seconds"),
     ] = None
     stall: Annotated[
         Amount,
-        key("End a job in which a rank waits this long in one Horovod collective. 0: never.", form="seconds"),
+        key(
+            "End a job whose ranks wait in a Horovod collective, with no progress for this long. 0: never.",
+            form="seconds",
+        ),
     ] = 1800
     start: Annotated[
-        Amount, key("End a job in which a rank waits this long in hvd.init(). 0: never.", form="seconds")
+        Amount,
+        key(
+            "End a job whose ranks wait in hvd.init(), with no progress for this long. 0: never.",
+            form="seconds",
+        ),
     ] = 600
 
     @property

@@ -40,6 +40,21 @@ class GpuSample(NamedTuple):
     slowdowns: tuple[str, ...] | None
 
 
+class GpuLoad(NamedTuple):
+    pids: frozenset[int]
+    kernels: int  # per cent of the time in which one ran
+    memory: int  # and in which memory was read or written
+
+    @property
+    def spins(self) -> bool:
+        """As NCCL's kernel does while it waits for a peer."""
+        return self.kernels >= 95 and not self.memory
+
+    @property
+    def works(self) -> bool:
+        return self.kernels > 0 and not self.spins
+
+
 @contextlib.contextmanager
 def open_nvml() -> Iterator["Nvml"]:
     """Raises NvmlUnavailable where there is no driver to ask."""
@@ -117,6 +132,15 @@ class Nvml:
             watts=None if milliwatts is None else milliwatts / 1000,
             slowdowns=self._slowdowns(handle),
         )
+
+    def loads(self) -> list[GpuLoad]:
+        loads = []
+        for index in range(self._pynvml.nvmlDeviceGetCount()):
+            handle = self._call("nvmlDeviceGetHandleByIndex", index)
+            if handle is not None and (rates := self._get("UtilizationRates", handle)):
+                pids = frozenset(process.pid for process in self._processes(handle) or ())
+                loads.append(GpuLoad(pids, rates.gpu, rates.memory))
+        return loads
 
     def _describe(self, index: int, sysfs: Sysfs) -> Gpu:
         handle = self._pynvml.nvmlDeviceGetHandleByIndex(index)

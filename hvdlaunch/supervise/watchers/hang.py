@@ -1,5 +1,8 @@
 """Ends a launch that hangs, and says who was missing."""
 
+import queue
+import select
+import threading
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -10,45 +13,75 @@ from hvdlaunch.model.settings.hang import HangSettings
 from hvdlaunch.model.sighting import Sighting
 from hvdlaunch.supervise.watcher import Watcher
 from hvdlaunch.supervise.watchers import hang_verdict
+from hvdlaunch.supervise.watchers.hang_output import NewLines
 from hvdlaunch.supervise.watchers.hang_verdict import Clocks
 from hvdlaunch.supervise.watchers.hang_warnings import StallWarnings
-from hvdlaunch.util.console import remark
+from hvdlaunch.util.console import remark, warn
 
 if TYPE_CHECKING:
     from hvdlaunch.supervise.launch import Launch
 
 HUNG = 124  # as timeout(1)
-_SUSPENDED_SECONDS = 60  # between ticks, which come each second
+_SUSPENDED_SECONDS = 10  # between ticks, which come each second
+_LOOK_SECONDS = 25
+_DUMP_SECONDS = 0.4
 
 
 class HangWatcher(Watcher):
+    """The nodes are asked in a thread, and their answers judged at a later tick."""
+
     def __init__(self, limits: HangSettings, say: Callable[[str], None] = remark) -> None:
         self._limits, self._say = limits, say
         self._warnings = StallWarnings()
-        self._suspected = False
-        self._awake_since = self._last_tick = self._last_output = self._next_look = time.monotonic()
+        self._lines = NewLines()
+        self._answers: queue.SimpleQueue[list[Sighting] | None] = queue.SimpleQueue()
+        self._looking = self._suspect = self._condemned = self._warned = False
+        self._awake_since = self._last_tick = self._last_output = self._last_look = time.monotonic()
 
     def started(self, launch: "Launch") -> None:
-        self._awake_since = self._last_tick = self._last_output = time.monotonic()
+        self._awake_since = self._last_tick = self._last_output = self._last_look = time.monotonic()
 
     def output(self, stream: int, chunk: bytes) -> None:
-        now = time.monotonic()
-        if not self._warnings.is_all_of(chunk, now):
-            self._last_output = now
+        if self._limits.shortest and not self._warnings.is_all_of(chunk, time.monotonic()):
+            self._lines.add(stream, chunk)
 
     def tick(self, launch: "Launch") -> None:
+        if self._limits.shortest is None:
+            return
         now = time.monotonic()
-        if now - self._last_tick > _SUSPENDED_SECONDS:  # the ranks' clocks ran on while they stood still
+        if now - self._last_tick > _SUSPENDED_SECONDS or _reader_stalls():
             self._awake_since = now
         self._last_tick = now
-        first_limit = self._limits.shortest
-        if first_limit is None or now - self._awake_since < first_limit or now < self._next_look:
-            return
-        hang = hang_verdict.judge(self._look(launch, last=False), self._clocks(), self._limits)
-        if hang and self._suspected:  # twice running, so that one odd moment ends no job
-            self._end(launch, hang)
-        self._suspected = hang is not None
-        self._next_look = now + self._limits.period * (1 if hang else 2)
+        if self._lines.any_came(len(launch.nodes)):
+            self._last_output = now
+        if not self._answers.empty():
+            self._looking = False
+            if self._weigh(launch, self._answers.get()):
+                return
+        if not self._looking and now - self._last_look >= self._limits.period:
+            self._looking, self._last_look = True, now
+            request = {"closely": self._suspect or self._condemned, "last": self._condemned}
+            threading.Thread(target=lambda: self._answers.put(_look(launch, request)), daemon=True).start()
+
+    def _weigh(self, launch: "Launch", ranks: list[Sighting] | None) -> bool:
+        """Whether it has ended the launch, which takes the same verdict at two looks running."""
+        clocks = self._clocks()
+        if ranks is None:
+            self._condemned = False
+            return False
+        hang = hang_verdict.judge(ranks, clocks, self._limits)
+        if hang and self._condemned:
+            self._end(launch, hang, ranks, clocks)
+            return True
+        self._condemned = hang is not None
+        self._suspect = hang_verdict.is_suspect(ranks, clocks, self._limits)
+        reprieve = hang_verdict.reprieve(ranks, clocks, self._limits)
+        if reprieve and not self._warned:
+            warn(reprieve)
+        self._warned = bool(reprieve) or (self._warned and self._suspect)
+        if any(rank.noted and rank.since_call < self._limits.period / 2 for rank in ranks):
+            self._lines.forget()
+        return False
 
     def _clocks(self) -> Clocks:
         now = time.monotonic()
@@ -57,20 +90,28 @@ class HangWatcher(Watcher):
             now - self._awake_since, now - self._last_output, warned, frozenset(self._warnings.missing)
         )
 
-    def _look(self, launch: "Launch", last: bool) -> list[Sighting]:
-        """The ranks of a node that does not answer count as frozen."""
-        answers = launch.ask("whereabouts", {"last_look": last})
-        seen = [each for answer in answers.values() for each in msgspec.convert(answer, list[Sighting])]
-        lost = [
-            Sighting(rank, node, frozen=True) for rank, node in launch.nodes.items() if node not in answers
-        ]
-        return seen + lost
-
-    def _end(self, launch: "Launch", hang: str) -> None:
-        ranks = self._look(launch, last=True)
-        clocks = self._clocks()
-        # py-spy's stacks, which only the last look has, may show where the ranks wait.
-        lines = hang_verdict.describe(hang_verdict.judge(ranks, clocks, self._limits) or hang, ranks, clocks)
+    def _end(self, launch: "Launch", hang: str, ranks: list[Sighting], clocks: Clocks) -> None:
+        lines = hang_verdict.describe(hang, ranks, clocks)
         for line in lines:
             self._say(line)
+        for rank in hang_verdict.without_stacks(ranks, clocks):
+            if any(launch.ask("whereabouts.dump", {"rank": rank.rank}, timeout=1).values()):
+                time.sleep(_DUMP_SECONDS)  # so that the stacks of two ranks do not mix
+                self._say(f"  the stacks above are those of rank {rank.rank} on {rank.node}")
         launch.stop(HUNG, lines[0])
+
+
+def _look(launch: "Launch", request: dict[str, bool]) -> list[Sighting] | None:
+    """None unless every node with ranks answers: a rank that we cannot see may be the one at work."""
+    answers = launch.ask("whereabouts", request, _LOOK_SECONDS)
+    if not set(launch.nodes.values()) <= answers.keys():
+        return None
+    return [each for answer in answers.values() for each in msgspec.convert(answer, list[Sighting])]
+
+
+def _reader_stalls() -> bool:
+    """Behind a pager or a terminal that is held, a rank stands still in print()."""
+    poller = select.poll()
+    for stream in (1, 2):
+        poller.register(stream, select.POLLOUT)
+    return len(poller.poll(0)) < 2

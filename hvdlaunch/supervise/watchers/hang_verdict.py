@@ -1,73 +1,93 @@
 """Whether the ranks' whereabouts amount to a hang, and how to say so."""
 
-import enum
+import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from hvdlaunch.model.settings.hang import HangSettings
-from hvdlaunch.model.sighting import Frame, Sighting
+from hvdlaunch.model.sighting import Frame, Sighting, Wait, wait_in
 from hvdlaunch.util.hostlist import fold, fold_numbers
 from hvdlaunch.util.units import time_in_words
 
 MAX_GROUPS = 8
 MAX_FRAMES = 15
-
-
-class Wait(enum.Enum):
-    INIT = enum.auto()
-    COLLECTIVE = enum.auto()
-    JOIN = enum.auto()  # it is out of data, and may rightly wait for as long as the others train
-    GRAPH = enum.auto()  # a TensorFlow step, which may be waiting or working
-    DDP = enum.auto()  # which has time limits of its own
+MAX_DUMPS = 4
+SUSPECT_SHARE = 0.25
 
 
 class Clocks(NamedTuple):
     """Seconds."""
 
     running: float  # since the ranks started, or the job came back from being suspended
-    quiet: float
+    quiet: float  # since the last new line of output
     warned: float = 0  # of a stall, by Horovod itself
     warned_about: frozenset[int] = frozenset()
 
 
 def waiting_in(rank: Sighting) -> Wait | None:
-    if not rank.stack or rank.frozen:
-        return None
-    file, _, function = rank.stack[0]
-    if file.endswith("/horovod/common/basics.py") and function == "init":
-        return Wait.INIT
-    if ("/horovod/" in file and file.endswith("/mpi_ops.py")) or (
-        file == "<string>" and function.startswith("horovod_")
-    ):
-        joined = any("/horovod/" in path and name == "join" for path, _, name in rank.stack)
-        return Wait.JOIN if joined else Wait.COLLECTIVE
-    if (
-        rank.horovod
-        and "/tensorflow/python/" in file
-        and function in ("quick_execute", "_call_tf_sessionrun")
-    ):
-        return Wait.GRAPH
-    return Wait.DDP if "/torch/distributed/" in file else None
+    return None if rank.frozen else rank.wait or wait_in(rank.stack, rank.horovod)
+
+
+def _is_elsewhere(rank: Sighting) -> bool:
+    return bool(rank.noted or rank.stack or rank.frozen) and not waiting_in(rank)
 
 
 def judge(ranks: Sequence[Sighting], clocks: Clocks, limits: HangSettings) -> str | None:
     """The hang in words, if there is one. The rules of diagnosis know these wordings."""
-
-    def stuck(limit: float, *waits: Wait) -> bool:
-        long_enough = (waiting_in(rank) in waits and (rank.still or 0) >= limit for rank in ranks)
-        return 0 < limit <= clocks.running and any(long_enough)
-
-    if stuck(limits.start, Wait.INIT):
-        return f"ranks waited in hvd.init() for {time_in_words(limits.start)}"
-    elsewhere = any(rank.stack and not waiting_in(rank) for rank in ranks)
-    waits = (Wait.COLLECTIVE, Wait.GRAPH) if elsewhere else (Wait.COLLECTIVE,)
-    if stuck(limits.stall, *waits) or 0 < limits.stall <= min(clocks.warned, clocks.running):
-        return f"ranks waited in a collective for {time_in_words(limits.stall)}"
-    timeout = limits.timeout
-    if timeout and min(clocks.quiet, clocks.running) >= timeout and _idle(ranks, timeout):
-        return f"no sign of progress{_circumstance(ranks, clocks)} for {time_in_words(timeout)}"
+    if any(file.endswith("/bdb.py") for rank in ranks for file, _, _ in rank.stack):
+        return None  # someone is at pdb's prompt
+    idle = min((_idle(rank, clocks) for rank in ranks), default=0)
+    for where, limit in _overdue(ranks, clocks, limits):
+        if idle >= limit:
+            return f"ranks waited in {where} for {time_in_words(limit)}"
+    if limits.timeout and min(idle, clocks.quiet, clocks.running) >= limits.timeout:
+        return f"no sign of progress{_circumstance(ranks, clocks)} for {time_in_words(limits.timeout)}"
     return None
+
+
+def reprieve(ranks: Sequence[Sighting], clocks: Clocks, limits: HangSettings) -> str | None:
+    """In words, a wait that is past its limit while the job is plainly at work."""
+    for where, limit in _overdue(ranks, clocks, limits):
+        if working := [rank for rank in ranks if _idle(rank, clocks) < limit / 2]:
+            return (
+                f"some ranks have waited in {where} for {time_in_words(limit)}; "
+                f"the job goes on, with {_named(working)} at work"
+            )
+    return None
+
+
+def is_suspect(ranks: Sequence[Sighting], clocks: Clocks, limits: HangSettings) -> bool:
+    """Whether a part of some limit has passed, so that it begins to matter what is work and what is not."""
+    uncalled = min((rank.since_call for rank in ranks if rank.noted), default=math.inf)
+    waits = [limit for _, limit in _overdue(ranks, clocks, limits, SUSPECT_SHARE)]
+    if limits.timeout and clocks.quiet >= SUSPECT_SHARE * limits.timeout:
+        waits.append(limits.timeout)
+    return any(uncalled >= SUSPECT_SHARE * limit for limit in waits)
+
+
+def _overdue(
+    ranks: Sequence[Sighting], clocks: Clocks, limits: HangSettings, share: float = 1
+) -> Iterator[tuple[str, float]]:
+    """Where some rank has waited for this share of the limit, and the limit."""
+
+    def longest(*waits: Wait) -> float:
+        times = (min(rank.since_call, rank.still or 0) for rank in ranks if waiting_in(rank) in waits)
+        return max(times, default=0)
+
+    collectives = (Wait.COLLECTIVE, Wait.GRAPH) if any(map(_is_elsewhere, ranks)) else (Wait.COLLECTIVE,)
+    for where, limit, waited in (
+        ("hvd.init()", limits.start, longest(Wait.INIT)),
+        ("a collective", limits.stall, max(longest(*collectives), clocks.warned)),
+    ):
+        if 0 < share * limit <= min(waited, clocks.running):
+            yield where, limit
+
+
+def _idle(rank: Sighting, clocks: Clocks) -> float:
+    """Seconds without progress. New output is to the credit of any rank that wrote, and does not wait."""
+    printed = math.inf if waiting_in(rank) not in (None, Wait.GRAPH) else max(clocks.quiet, rank.silent)
+    return min(rank.since_call, math.inf if rank.still is None else rank.still, printed)
 
 
 def _circumstance(ranks: Sequence[Sighting], clocks: Clocks) -> str:
@@ -83,14 +103,7 @@ def _missing(ranks: Sequence[Sighting], clocks: Clocks) -> frozenset[int]:
         return clocks.warned_about
     if not any(map(waiting_in, ranks)):
         return frozenset()
-    return frozenset(rank.rank for rank in ranks if (rank.stack or rank.frozen) and not waiting_in(rank))
-
-
-def _idle(ranks: Sequence[Sighting], timeout: float) -> bool:
-    """No rank exchanges anything, and one stands still. Without notes, silence is all we know."""
-    known = [rank for rank in ranks if rank.still is not None]
-    standing = any((rank.still or 0) >= timeout for rank in known)
-    return not known or (standing and all(rank.since_call >= timeout for rank in known))
+    return frozenset(rank.rank for rank in ranks if _is_elsewhere(rank))
 
 
 def describe(hang: str, ranks: Sequence[Sighting], clocks: Clocks) -> list[str]:
@@ -98,6 +111,13 @@ def describe(hang: str, ranks: Sequence[Sighting], clocks: Clocks) -> list[str]:
     absent = [rank for rank in ranks if rank.rank in missing]
     headline = f"hang: {hang}" + (f"; missing: {_named(absent)}" if absent else "")
     return [headline, *_stacks(ranks, missing)]
+
+
+def without_stacks(ranks: Sequence[Sighting], clocks: Clocks) -> list[Sighting]:
+    """The few whose stacks the report lacks most."""
+    missing = _missing(ranks, clocks)
+    lacking = (rank for rank in ranks if not rank.stack and not rank.frozen)
+    return sorted(lacking, key=lambda rank: (rank.rank not in missing, rank.rank))[:MAX_DUMPS]
 
 
 def _stacks(ranks: Sequence[Sighting], missing: frozenset[int]) -> list[str]:
@@ -119,9 +139,9 @@ def _stacks(ranks: Sequence[Sighting], missing: frozenset[int]) -> list[str]:
 
 
 def _place(stack: Sequence[Frame], frozen: bool) -> str:
+    state = "stopped or stuck in the kernel, " if frozen else ""
     if not stack:
-        return "which does not answer" if frozen else "with no Python stack to be had"
-    state = "stopped or stuck in the kernel, last seen " if frozen else ""
+        return f"{state}whose Python stack py-spy could not read"
     own = next(
         (frame for frame in stack if "-packages/" not in frame[0] and "/lib/python" not in frame[0]), stack[0]
     )

@@ -74,7 +74,11 @@ int nvmlDeviceGetCurrPcieLinkWidth(Device d, unsigned *lanes) { return number_of
 int nvmlDeviceGetMaxPcieLinkWidth(Device d, unsigned *lanes) { return number_of(d, "max_lanes", lanes); }
 int nvmlDeviceGetComputeMode(Device d, unsigned *mode) { return number_of(d, "compute_mode", mode); }
 int nvmlDeviceGetPowerUsage(Device d, unsigned *power) { return number_of(d, "milliwatts", power); }
-int nvmlDeviceGetUtilizationRates(Device d, unsigned *rates) { return number_of(d, "utilization", rates); }
+
+int nvmlDeviceGetUtilizationRates(Device d, unsigned *rates) {
+    if (number_of(d, "memory_utilization", rates + 1)) rates[1] = 0;
+    return number_of(d, "utilization", rates);
+}
 
 int nvmlDeviceGetPciInfo_v3(Device d, Pci *pci) {
     TRY(text_of(d, "bus_id", pci->bus_id, sizeof pci->bus_id));
