@@ -29,7 +29,8 @@ def with_hook(node: NodeState, order: Order, start: Start, rank: int) -> Start:
     ):
         return start
     at = python_target(start.argv)
-    call = f"run({order.name!r}, {rank}, {'-u' not in start.argv[:at]})"
+    unbuffered_by_us = "PYTHONUNBUFFERED" in order.defaults and "PYTHONUNBUFFERED" not in order.settings.env
+    call = f"run({order.name!r}, {rank}, {unbuffered_by_us and '-u' not in start.argv[:at]})"
     hook = "\n".join((payload_text("hook"), _whereabouts(node, order, rank), call))
     return start._replace(
         argv=[*start.argv[:at], "-c", _HOOK, *start.argv[at:]],

@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 from hvdlaunch.model.sighting import Stack
-from hvdlaunch.node import processes
+from hvdlaunch.node import activity, processes
 
 DUMP_SIGNAL = signal.SIGRTMAX - 3
 PY_SPY_SECONDS = 10
@@ -74,7 +74,9 @@ def ask_for_dump(pid: int) -> bool:
         target = os.readlink(f"/proc/{pid}/fd/2")
     except OSError:
         return False
-    willing = target.startswith(("pipe:", "socket:", "/dev/pts/")) and processes.handles(pid, DUMP_SIGNAL)
+    caught = activity.read(f"{pid}/status").partition(b"SigCgt:")[2].split()[:1] or [b"0"]
+    offered = int(caught[0], 16) >> (DUMP_SIGNAL - 1) & 1
+    willing = bool(offered) and target.startswith(("pipe:", "socket:", "/dev/pts/"))
     if willing:
         processes.kill([pid], DUMP_SIGNAL)
     return willing

@@ -48,7 +48,7 @@ def noted(function: "Any", kind: int, notes: "Any") -> "Any":
     So calling looks up `__call__`, which notes the beginning and gives the function wrapped in an object.
     When the call is over, however it ended, Python drops that object, whose finalizer is all C.
     """
-    from _functools import partial
+    from _functools import partial  # type: ignore[import-not-found]
     from itertools import repeat
 
     now, thread = partial(time.clock_gettime, CLOCK_BOOTTIME), _thread.get_ident
@@ -73,7 +73,7 @@ def noted(function: "Any", kind: int, notes: "Any") -> "Any":
             return call
 
         def __get__(self, instance: object, owner: object = None) -> "Any":
-            return self if instance is None else type(self.__get__)(self, instance)  # type: ignore[call-arg]
+            return self if instance is None else type(self.__get__)(self, instance)  # type: ignore[misc]
 
         def __getattr__(self, name: str) -> "Any":
             return getattr(function, name)
@@ -125,8 +125,8 @@ class Notekeeper:
         self.notes, self.mmap = notes, libc.mmap
 
     def leave_child(self) -> None:
-        if self in sys.meta_path:  # type: ignore[comparison-overlap]
-            sys.meta_path.remove(self)  # type: ignore[arg-type]
+        if self in sys.meta_path:
+            sys.meta_path.remove(self)
         while self.replaced:
             setattr(*self.replaced.pop())
         if self.notes is not None:  # not detached, since the program may have kept a stand-in
@@ -141,7 +141,7 @@ def in_forked_children(call: "Any") -> None:
 
 def keep_notes(segment: int, token: float, ddp: bool) -> None:
     keeper = Notekeeper(segment, token, HOROVOD_CALLS + DDP_CALLS * ddp)
-    sys.meta_path.insert(0, keeper)  # type: ignore[arg-type]
+    sys.meta_path.insert(0, keeper)
     in_forked_children(keeper.leave_child)
 
 

@@ -1,7 +1,6 @@
 """Ends a launch that hangs, and says who was missing."""
 
 import queue
-import select
 import threading
 import time
 from collections.abc import Callable
@@ -22,7 +21,6 @@ if TYPE_CHECKING:
     from hvdlaunch.supervise.launch import Launch
 
 HUNG = 124  # as timeout(1)
-_SUSPENDED_SECONDS = 10  # between ticks, which come each second
 _LOOK_SECONDS = 25
 _DUMP_SECONDS = 0.4
 
@@ -49,7 +47,8 @@ class HangWatcher(Watcher):
         if self._limits.shortest is None:
             return
         now = time.monotonic()
-        if now - self._last_tick > _SUSPENDED_SECONDS or _reader_stalls():
+        # Ticks come each second, but not while the job is suspended or waits for the reader of our output.
+        if now - self._last_tick > max(3, 2 * self._limits.period):
             self._awake_since = now
         self._last_tick = now
         if self._lines.any_came(len(launch.nodes)):
@@ -107,11 +106,3 @@ def _look(launch: "Launch", request: dict[str, bool]) -> list[Sighting] | None:
     if not set(launch.nodes.values()) <= answers.keys():
         return None
     return [each for answer in answers.values() for each in msgspec.convert(answer, list[Sighting])]
-
-
-def _reader_stalls() -> bool:
-    """Behind a pager or a terminal that is held, a rank stands still in print()."""
-    poller = select.poll()
-    for stream in (1, 2):
-        poller.register(stream, select.POLLOUT)
-    return len(poller.poll(0)) < 2

@@ -1,10 +1,11 @@
 """Which whereabouts are a hang, with the default limits."""
 
+import msgspec
 import pytest
 
 from hvdlaunch.model.settings.hang import HangSettings
 from hvdlaunch.model.sighting import Sighting
-from hvdlaunch.supervise.watchers.hang_verdict import Clocks, describe, judge
+from hvdlaunch.supervise.watchers.hang_verdict import Clocks, describe, judge, reprieve
 from hvdlaunch.supervise.watchers.hang_warnings import StallWarnings
 from tests.support.logs import STALL, diagnose, prefixed
 
@@ -67,6 +68,30 @@ def test_defaults(name):
 )
 def test_hang_timeout(seen, quiet, expected):
     assert outcome(seen, Clocks(HOUR, quiet), timeout=1200) == expected
+
+
+@pytest.mark.parametrize(("stack", "kind"), [(INIT, "startup-hang"), (ALLREDUCE, "horovod-stall")])
+@pytest.mark.parametrize(
+    ("awaited", "quiet", "goes_on"),
+    [
+        ({"still": 5}, HOUR, True),
+        ({"since_call": 5}, HOUR, True),
+        ({"silent": 5}, 5, True),
+        ({"silent": 5}, HOUR, False),  # it repeats a line
+        ({"silent": HOUR}, 5, False),  # the new lines are another's
+    ],
+)
+def test_only_time_without_progress_counts(stack, kind, awaited, quiet, goes_on):
+    waiting, other = ranks(stack, OWN)
+    seen, clocks = [waiting, msgspec.structs.replace(other, **awaited)], Clocks(HOUR, quiet)
+    assert outcome(seen, clocks) == (None if goes_on else (kind, 1))
+    assert ("rank 1 on gpu0 at work" in (reprieve(seen, clocks, HangSettings()) or "")) == goes_on
+
+
+def test_horovods_warnings_end_no_job_whose_steps_go_on():
+    warned = Clocks(HOUR, HOUR, HOUR, frozenset([1]))
+    assert outcome(ranks(OWN, OWN, since_call=1), warned) is None
+    assert outcome(ranks(OWN, OWN), warned) == ("horovod-stall", 1)
 
 
 def test_zero_turns_a_limit_off():

@@ -56,3 +56,26 @@ def test_a_cause_before_much_output_is_found_despite_a_sites_broken_rules(run):
 def test_asking_for_another_attempt_is_no_failure_to_explain(run):
     assert "hvdlaunch|" in run("exit(3)").stderr
     assert "hvdlaunch|" not in run("exit(75)").stderr
+
+
+@pytest.mark.full
+def test_a_line_that_repeats_is_no_progress(run):
+    repeats = "import time\nwhile True:\n    print(time.ctime(), 'waiting'); time.sleep(0.2)"
+    assert run(repeats, "--hang-timeout=2s").returncode == 124
+
+
+@pytest.mark.full
+def test_a_prompt_of_pdb_is_no_hang(run):
+    source = "import os, pdb, threading\nread, write = os.pipe()\n"
+    source += "threading.Timer(9, os.write, (write, b'continue\\n')).start()\n"
+    source += "pdb.Pdb(stdin=open(read), stdout=open(os.devnull, 'w')).set_trace()\nprint('done')"
+    done = run(source, "--hang-timeout=1s")
+    assert (done.returncode, done.stdout) == (0, "done\n"), done.stderr
+
+
+@pytest.mark.parametrize(("value", "through"), [(None, False), ("1", True)])
+def test_output_is_held_to_whole_lines_unless_the_user_unbuffered_it(run, monkeypatch, value, through):
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
+    if value:
+        monkeypatch.setenv("PYTHONUNBUFFERED", value)
+    assert run("import sys; print(sys.stdout.write_through)").stdout == f"{through}\n"
