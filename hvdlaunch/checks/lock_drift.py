@@ -10,7 +10,7 @@ from hvdlaunch.checks import software_components as components
 from hvdlaunch.checks.software_evidence import answered, is_wrapper
 from hvdlaunch.checks.subject import Subject
 from hvdlaunch.model.facts import NodeFacts
-from hvdlaunch.model.lock import LOCK_VERSION, Lock
+from hvdlaunch.model.lock import AT_COMMIT, LOCK_VERSION, Lock
 from hvdlaunch.util.secrets import is_secret
 
 REFUSING = ("stack", "packages")  # drift in the other sections only warns
@@ -50,13 +50,23 @@ def node_lock(node: NodeFacts, variables: Mapping[str, str], nodes: int = 1) -> 
     software = node.software
     stack = components.stack(software)
     skipped = (*_INSTALLERS, "horovod", *software.frameworks)
+
+    def with_commits(table: Mapping[str, str]) -> dict[str, str]:
+        commits = software.commits
+        return {
+            name: text + AT_COMMIT + commits[name] if name in commits else text
+            for name, text in table.items()
+        }
+
     return Lock(
         version=LOCK_VERSION,
         interpreter=software.python,
         nodes=nodes,
-        stack=stack,
+        stack=with_commits(stack),
         packages={
-            name: version for name, version in sorted(software.packages.items()) if name not in skipped
+            name: version
+            for name, version in sorted(with_commits(software.packages).items())
+            if name not in skipped
         },
         site=components.site(node),
         modules=software.modules,
@@ -93,26 +103,30 @@ def drift(locked: Lock, found: Lock) -> list[Drift]:
 
 
 def differences(locked: Lock, found: Lock) -> Iterator[Drift]:
-    ours, theirs = _sections(locked), _sections(found)
+    knows_commits = min(locked.version, found.version) > 1
+    ours, theirs = _sections(locked, knows_commits), _sections(found, knows_commits)
     for section, table in ours.items():
         other = theirs[section]
         for name in () if table == other else {**table, **other}:
-            if not _matches(table.get(name), other.get(name)):
+            if not matches(table.get(name), other.get(name)):
                 yield Drift(section, name, table.get(name), other.get(name))
 
 
-def _sections(lock: Lock) -> dict[str, Mapping[str, str]]:
+def _sections(lock: Lock, commits: bool) -> dict[str, Mapping[str, str]]:
+    def versions(table: Mapping[str, str]) -> Mapping[str, str]:
+        return table if commits else {name: text.partition(AT_COMMIT)[0] for name, text in table.items()}
+
     modules = (module.partition("/") for module in lock.modules)
     return {
-        "stack": lock.stack,
-        "packages": lock.packages,
+        "stack": versions(lock.stack),
+        "packages": versions(lock.packages),
         "site": lock.site,
         "modules": {name: version or "loaded" for name, _, version in modules},
         "communication": lock.communication,
     }
 
 
-def _matches(locked: str | None, found: str | None) -> bool:
+def matches(locked: str | None, found: str | None) -> bool:
     return locked == found or bool(
         locked and found is not None and "*" in locked and fnmatchcase(found, locked)
     )

@@ -3,6 +3,7 @@
 import json
 import re
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
@@ -16,7 +17,7 @@ _NAMES = {
     "site": FROM_SITE,
 }
 _YAML_WORDS = ("null", "true", "false", "yes", "no", "on", "off")
-_HEADER = "# Written by `hvdlaunch lock`. Delete a line to let that version float, or write it like 2.1.*"
+_HEADER = "# Written by `hvdlaunch lock`. To let a version float, comment it out or write it like 2.1.*"
 _COMMENTS = {
     "stack": "A job stops if one of these differs.",
     "packages": "Likewise. A package that is not listed may come and go.",
@@ -24,6 +25,22 @@ _COMMENTS = {
     "modules": "A job warns if one of these is not loaded.",
     "communication": "A job warns if its own settings differ. The lock never sets them.",
 }
+OUR_COMMENTS = (_HEADER.partition(".")[0], *(f"# {text}" for text in _COMMENTS.values()))
+
+Place = tuple[str, ...]  # a section or one of its entries; empty for the file's end
+
+
+class Comments(NamedTuple):
+    above: dict[Place, list[str]]
+    beside: dict[Place, str]
+
+
+def place_of(section: str, name: str) -> Place:
+    """The same for each way to write an entry, and for each of its versions."""
+    if section in ("modules", "communication"):
+        return section, name.strip().partition("/")[0]
+    name = canonical(name)
+    return "stack" if name in ("horovod", *FRAMEWORKS) else section, name
 
 
 def read_lock(path: Path) -> Lock:
@@ -33,7 +50,7 @@ def read_lock(path: Path) -> Lock:
         lock = load(path, Lock)
     except InputError as error:
         raise InputError(
-            error.message, error.fix or "correct it, or write it anew with `hvdlaunch lock`"
+            error.message, error.fix or "correct it, or delete it and run `hvdlaunch lock`"
         ) from None
     tables = {section: _by_canonical_name(path, lock, section) for section in ("stack", "packages", "site")}
     # People write `torch` under packages, where pip would list it.
@@ -55,23 +72,35 @@ def _by_canonical_name(path: Path, lock: Lock, section: str) -> dict[str, str]:
     return table
 
 
-def write_lock(path: Path, lock: Lock) -> None:
-    write_atomically(path, lock_text(lock))
+def write_lock(path: Path, lock: Lock, comments: Comments | None = None) -> None:
+    write_atomically(path, lock_text(lock, comments))
 
 
-def lock_text(lock: Lock) -> str:
-    lines = [_HEADER, f"version: {lock.version}"]
+def lock_text(lock: Lock, comments: Comments | None = None) -> str:
+    above, beside = map(dict, comments or Comments({}, {}))
+    lines = [_HEADER]
+
+    def add(place: Place, text: str) -> None:
+        indent = "  " * (len(place) - 1)
+        lines.extend(indent + comment for comment in above.pop(place, ()))
+        lines.append(f"{indent}{text}  {beside.pop(place, '')}".rstrip())
+
+    add(("version",), f"version: {lock.version}")
     if lock.interpreter:
-        lines.append(f"interpreter: {_quoted(lock.interpreter)}")
-    lines.append(f"nodes: {lock.nodes}")
+        add(("interpreter",), f"interpreter: {_quoted(lock.interpreter)}")
+    add(("nodes",), f"nodes: {lock.nodes}")
     for section, comment in _COMMENTS.items():
-        content = getattr(lock, section)
-        if isinstance(content, dict):
-            rows = [f"  {_key(name)}: {_quoted(value)}" for name, value in content.items()]
-        else:
-            rows = [f"  - {_quoted(name)}" for name in content]
-        if rows:
-            lines += ["", f"# {comment}", f"{section}:", *rows]
+        if content := getattr(lock, section):
+            lines += ["", f"# {comment}"]
+            add((section,), f"{section}:")
+        for name in content:
+            is_table = isinstance(content, dict)
+            add(
+                place_of(section, name),
+                f"{_key(name)}: {_quoted(content[name])}" if is_table else f"- {_quoted(name)}",
+            )
+    # Those of entries that are gone stay too.
+    lines += [*(comment for texts in above.values() for comment in texts), *filter(None, beside.values())]
     return "\n".join(lines) + "\n"
 
 

@@ -6,7 +6,8 @@ from hvdlaunch.model.settings.base import Natural, Section, key
 
 LOCK_NAME = "hvdlaunch.lock"
 RAN_WITH_NAME = "ran-with.lock"  # in a job's record
-LOCK_VERSION = 1
+LOCK_VERSION = 2  # from 2, a version is followed by its commit, where it has one
+AT_COMMIT = " @ "
 
 
 class Lock(Section):

@@ -5,7 +5,7 @@ import re
 
 import msgspec
 
-from hvdlaunch.checks.lock import RESTORE_OR_RELOCK, is_set_up_step
+from hvdlaunch.checks.lock import is_set_up_step, restore_or_relock
 from hvdlaunch.checks.lock_drift import REFUSING, drift, drift_table, node_lock
 from hvdlaunch.model.facts import NodeFacts, ProbeRequest
 from hvdlaunch.model.lock import Lock
@@ -55,7 +55,9 @@ def judge_here(spec: JobSpec, program: Program) -> None:
     table = "".join(f"\n  {line}" for line in drift_table(drifts))
     message = f"the packages of {software.python} have drifted from {spec.lock_path}"
     if "warn" not in (spec.settings.check.mode, spec.settings.check.levels.get("lock")):
-        raise LaunchError(f"{message}, so nothing was submitted{table}", RESTORE_OR_RELOCK)
+        raise LaunchError(
+            f"{message}, so nothing was submitted{table}", restore_or_relock(spec, software.python)
+        )
     warn(message + table)
 
 

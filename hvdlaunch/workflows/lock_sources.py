@@ -1,6 +1,5 @@
 """`hvdlaunch lock`: where a lock's content comes from, and saving it."""
 
-import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -8,16 +7,21 @@ from msgspec.structs import replace
 
 from hvdlaunch.checks.grouping import group_lines, group_nodes
 from hvdlaunch.checks.lock_drift import node_lock, snapshot
-from hvdlaunch.checks.lock_file import read_lock
+from hvdlaunch.checks.lock_edits import comments_in, with_edits
+from hvdlaunch.checks.lock_file import read_lock, write_lock
+from hvdlaunch.checks.software_components import FRAMEWORKS
 from hvdlaunch.checks.software_program import CHOOSE_ENVIRONMENT
 from hvdlaunch.checks.software_versions import disagreements
 from hvdlaunch.checks.subject import Subject
 from hvdlaunch.model.layout import Host
-from hvdlaunch.model.lock import LOCK_NAME, Lock
+from hvdlaunch.model.lock import Lock
 from hvdlaunch.model.program import Program
 from hvdlaunch.model.spec import JobSpec
 from hvdlaunch.util.console import warn
 from hvdlaunch.util.errors import HvdlaunchError, InputError
+from hvdlaunch.util.files import read_text
+
+_NEVER_LOST = ("horovod", *FRAMEWORKS)
 
 
 def from_nodes(spec: JobSpec, hosts: Sequence[Host]) -> Lock:
@@ -70,13 +74,32 @@ def from_job(job: str) -> Lock:
 
 
 def previous_lock(path: Path) -> Lock | None:
-    """What writing to `path` would replace. A file that may be something else is not replaced."""
+    """What writing to `path` would replace. A file that cannot be read as a lock is left alone."""
     if not path.is_file() or not path.stat().st_size:
         return None
-    with contextlib.suppress(InputError):
+    try:
         return read_lock(path)
-    if path.name != LOCK_NAME:
+    except InputError as error:
         raise InputError(
-            f"{path} is there, and is not a lock of hvdlaunch's", "name another file, or delete it"
+            f"{path} is there, and is not a lock that can be read, so it is left alone:\n  {error.message}",
+            "correct it or delete it, or name another file with --lock",
+        ) from None
+
+
+def save(path: Path, new: Lock) -> Lock:
+    """Returns what was written. The file is read again, since it may have been edited during the wait."""
+    old = previous_lock(path)
+    if old is None:
+        write_lock(path, new)
+        return new
+    if lost := [name for name in _NEVER_LOST if name in old.stack and name not in new.stack]:
+        raise HvdlaunchError(
+            f"{path} is left alone: it holds {' and '.join(lost)}, and the new lock would not\n"
+            f"  locked: {old.interpreter or 'unknown'}\n  found:  {new.interpreter or 'unknown'}",
+            "name the job's environment with --venv, --conda, --load, --container or --python; "
+            "if the loss is meant, delete those lines first",
         )
-    return None
+    comments = comments_in(read_text(path))
+    new = with_edits(new, old, comments)
+    write_lock(path, new, comments)
+    return new

@@ -9,6 +9,7 @@ from hvdlaunch.model.lock import LOCK_NAME, Lock
 from hvdlaunch.model.spec import JobSpec
 from hvdlaunch.util.console import count, print_json
 from hvdlaunch.util.errors import InputError
+from hvdlaunch.util.files import check_writable, find_upwards
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -26,7 +27,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    from hvdlaunch.checks.lock_file import read_lock, write_lock
+    from hvdlaunch.checks.lock_file import read_lock
     from hvdlaunch.workflows import lock_sources
     from hvdlaunch.workflows.launch.allocate import needs_allocation, rerun_in_allocation
 
@@ -42,7 +43,7 @@ def execute(args: argparse.Namespace) -> int:
     else:
         new = lock_sources.from_nodes(spec, hosts)
     if not args.diff:
-        write_lock(path, new)
+        new = lock_sources.save(path, new)
     differs = _report(args, path, old, new)
     return int(args.diff and differs)
 
@@ -55,10 +56,14 @@ def _path(args: argparse.Namespace, spec: JobSpec) -> Path:
         raise InputError("--no-lock means nothing to `hvdlaunch lock`", "leave it out")
     if args.diff:
         return find_lock(spec, args.lock) or Path(LOCK_NAME)
-    path = Path(os.path.expanduser(args.lock or LOCK_NAME))
+    # The lock that jobs read here, unless that is the site's.
+    found = find_upwards(LOCK_NAME, Path.cwd())
+    above = found if found and found.parent != Path.cwd() else None
+    path = Path(os.path.expanduser(args.lock or above or LOCK_NAME))
     if path.is_dir() or not path.parent.is_dir():
         problem = "is a folder" if path.is_dir() else "is in a folder that does not exist"
         raise InputError(f"{path} {problem}", "name a file with --lock")
+    check_writable(path, "--lock")
     return path
 
 

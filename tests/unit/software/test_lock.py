@@ -52,7 +52,7 @@ def test_a_lock_holds_the_stack_and_no_secret_or_passing_value():
     env = VARIABLES | {"NCCL_PLUGIN_TOKEN": "s3", "HF_HOME": "/x", "HOROVOD_RANK": "0", "NCCL_DEBUG": "INFO"}
     text = lock_text(snapshot(subject(LOADED, LOADED, with_horovod(version="0.1"), hardware=DRIVER, env=env)))
     assert yaml.safe_load(text) == {
-        "version": 1,
+        "version": 2,
         "interpreter": "/env/bin/python",
         "nodes": 3,
         "stack": {
@@ -92,7 +92,7 @@ def test_a_lock_edited_by_hand_is_understood():
     ("text", "said"),
     [
         ("", "version: this key is missing"),
-        ("version: 2", "lock:1: version: '2': must be at most 1"),
+        ("version: 3", "lock:1: version: '3': must be at most 2"),
         ("version: 1\npakages: {}", "lock:2: pakages: unknown key; did you mean packages"),
         ("version: 1\nstack: {horovd: 1}", "did you mean horovod"),
         ("version: 1\npackages: {a_b: 1, A-B: 2}", "given twice"),
