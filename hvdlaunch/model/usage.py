@@ -26,7 +26,7 @@ class Usage(Data):
     cpus: dict[int, float] = {}  # how many each rank kept busy, with its children
     interfaces: dict[str, Traffic] = {}  # the whole node's, as for ports
     ports: dict[str, Traffic] = {}
-    peer_tcp: dict[str, int] = {}  # bytes that this user sent to the job's other nodes, by interface
+    peer_tcp: dict[str, int] = {}  # bytes that the ranks sent to the job's other nodes, by interface
 
 
 class NodeUsage(Data):

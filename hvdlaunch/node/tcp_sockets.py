@@ -3,6 +3,8 @@
 /proc/net/tcp cannot look up one socket among the thousands that Gloo leaves, and counts no bytes.
 """
 
+import contextlib
+import os
 import socket
 import struct
 from collections.abc import Iterator
@@ -26,6 +28,7 @@ _BYTES_ACKED = struct.Struct("=124xQ")  # the attribute that holds tcp_info
 
 class Stream(NamedTuple):
     cookie: int  # tells it from all other sockets since boot
+    inode: int  # 0 until a process has accepted it
     local: str
     remote: str
     sent_bytes: int
@@ -81,9 +84,21 @@ def socket_owners(own_connection: socket.socket) -> SocketOwners | None:
 def streams_of(uid: int) -> Iterator[Stream]:
     """One user's established connections. Raises OSError, or gives none, where the kernel cannot tell."""
     for message in _established():
-        _, local, remote, cookie, owner, _ = _SOCKET.unpack_from(message)
+        _, local, remote, cookie, owner, inode = _SOCKET.unpack_from(message)
         if owner == uid:
-            yield Stream(cookie, socket.inet_ntoa(local), socket.inet_ntoa(remote), _sent_bytes(message))
+            yield Stream(
+                cookie, inode, socket.inet_ntoa(local), socket.inet_ntoa(remote), _sent_bytes(message)
+            )
+
+
+def inodes_of(pid: int) -> Iterator[int]:
+    """Of the sockets that a process holds."""
+    with contextlib.suppress(OSError):
+        for name in os.listdir(f"/proc/{pid}/fd"):
+            with contextlib.suppress(OSError):
+                kind, _, inode = os.readlink(f"/proc/{pid}/fd/{name}").partition(":[")
+                if kind == "socket":
+                    yield int(inode[:-1])
 
 
 def _established() -> Iterator[bytes]:

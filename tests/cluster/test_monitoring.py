@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.cluster import wait_until
+from tests.support.jobs import SMALL, TWO_NODES, Queued
 from tests.support.machines import two_nic_h100
 
 QUICK = ("--set", "monitor.interval=0.2", "--set", "monitor.warmup=0")
@@ -76,3 +78,16 @@ def test_idle_and_throttled_gpus_are_named(cli, seconds):
     if seconds > 6:
         assert "GPU 5: 20% in use, which is below 50%" in done.stderr
     assert "GPU 3: throttled for up to 100% of the run: thermal (hardware), at 91 C" in done.stderr
+
+
+@pytest.mark.full
+def test_a_sleeping_job_is_not_blamed_for_another_jobs_traffic(cluster, python, tmp_path):
+    sleeping = ("sh", "-c", "touch asleep; until [ -e go ]; do sleep 0.1; done")
+    sleeper = Queued(cluster, tmp_path / "sleeper", *SMALL, *TWO_NODES, *QUICK, *sleeping)
+    wait_until((sleeper.folder / "asleep").exists)
+    off_fabric = ("--controller", "gloo", "--set", "launch.gloo_address=off")
+    assert "not over fab0" in train(cluster, python, *SMALL[:-2], *off_fabric)
+    (sleeper.folder / "go").touch()
+    assert sleeper.wait() == 0
+    assert re.search(r"mgmt0 +[0-9.]+ MiB sent", sleeper.log)
+    assert "warning" not in sleeper.log.partition("use of 2 nodes")[2]

@@ -15,7 +15,7 @@ from hvdlaunch.node.gate import Rank
 from hvdlaunch.node.hardware.ports import read_counters
 from hvdlaunch.node.hardware.sysfs import Sysfs
 from hvdlaunch.node.state import NodeState
-from hvdlaunch.node.tcp_sockets import streams_of
+from hvdlaunch.node.tcp_sockets import inodes_of, streams_of
 
 
 class CpuTime(NamedTuple):
@@ -42,10 +42,15 @@ class Meters:
         self._by_address = {each.address: each.name for each in node.facts.interfaces}
         self._peers = set(job_addresses).difference(self._by_address)
         self._streams: dict[int, int] = {}
+        self._is_ours: dict[int, bool] = {}  # by cookie
         self._peer_tcp: collections.Counter[str] = collections.Counter()
 
     def read(self) -> Reading:
-        self._count_peer_tcp()
+        families = self._families()
+        self._count_peer_tcp([pid for pids in families.values() for pid in pids])
+        cpu = {
+            rank: CpuTime(time.monotonic(), sum(map(_cpu_seconds, pids))) for rank, pids in families.items()
+        }
         interfaces = {
             name: Traffic(counters.bytes_sent, counters.bytes_recv)
             for name, counters in psutil.net_io_counters(pernic=True).items()
@@ -56,24 +61,24 @@ class Meters:
             for port in self._ports
             if "sent_bytes" in (counters := read_counters(self._sysfs, port))
         }
-        return Reading(time.monotonic(), self._cpu_times(), interfaces, ports, dict(self._peer_tcp))
+        return Reading(time.monotonic(), cpu, interfaces, ports, dict(self._peer_tcp))
 
-    def _cpu_times(self) -> dict[int, CpuTime]:
+    def _families(self) -> dict[int, list[int]]:
+        """Each living rank's processes."""
         living = {number: rank.pid for number, rank in list(self._ranks.items()) if rank.alive()}
         table = processes.children_table() if living else {}
-        return {
-            number: CpuTime(
-                time.monotonic(), sum(map(_cpu_seconds, [pid, *processes.descendants(pid, table)]))
-            )
-            for number, pid in living.items()
-        }
+        return {number: [pid, *processes.descendants(pid, table)] for number, pid in living.items()}
 
-    def _count_peer_tcp(self) -> None:
-        """An interface's own counters would not tell collectives from reading data or saving checkpoints."""
+    def _count_peer_tcp(self, pids: Collection[int]) -> None:
+        """An interface's own counters would not tell collectives from storage, or from another job."""
         if not self._peers:
             return
         with contextlib.suppress(OSError):
-            streams = [stream for stream in streams_of(os.getuid()) if stream.remote in self._peers]
+            streams = [each for each in streams_of(os.getuid()) if each.remote in self._peers and each.inode]
+            any_new = any(stream.cookie not in self._is_ours for stream in streams)
+            held = {inode for pid in pids for inode in inodes_of(pid)} if any_new else set()
+            self._is_ours = {s.cookie: self._is_ours.get(s.cookie) or s.inode in held for s in streams}
+            streams = [stream for stream in streams if self._is_ours[stream.cookie]]
             for stream in streams:
                 interface = self._by_address.get(stream.local, stream.local)
                 self._peer_tcp[interface] += stream.sent_bytes - self._streams.get(stream.cookie, 0)

@@ -25,9 +25,20 @@ def meters_of(ranks):
     return Meters(node, ranks, [HERE, PEER])
 
 
-@pytest.mark.parametrize(("address", "counted"), [(PEER, 30), (STORAGE, 0)])
-def test_only_bytes_to_the_jobs_nodes_count_and_they_outlast_their_socket(address, counted):
-    meters = meters_of({})
+@pytest.fixture
+def sleeper():
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as process:
+        yield process.pid
+
+
+@pytest.mark.parametrize(
+    ("address", "is_rank", "counted"), [(PEER, True, 30), (STORAGE, True, 0), (PEER, False, 0)]
+)
+def test_only_the_ranks_bytes_to_the_jobs_nodes_count_and_they_outlast_their_socket(
+    address, is_rank, counted, sleeper
+):
+    pid = os.getpid() if is_rank else sleeper
+    meters = meters_of({0: Rank(pid, processes.start_time(pid), ())})
     with socket.create_server((address, 0)) as server:
         with (
             socket.create_connection(server.getsockname(), 20, (HERE, 0)) as client,
