@@ -7,10 +7,17 @@ import sys
 
 def _demote_training_path() -> None:
     """Keep a job's PYTHONPATH from shadowing our own libraries or the standard library."""
-    theirs = {os.path.abspath(entry) for entry in os.environ.get("PYTHONPATH", "").split(":") if entry}
-    theirs.add(os.getcwd())
+    try:
+        here = os.getcwd()
+    except OSError:  # it was deleted, which most commands need not mind
+        here = os.devnull
+
+    def absolute(entry: str) -> str:
+        return os.path.normpath(os.path.join(here, entry))
+
+    theirs = {here, *map(absolute, os.environ.get("PYTHONPATH", "").split(":"))}
     # Last, not removed: Spack and EasyBuild hand us our own dependencies this way.
-    sys.path.sort(key=lambda entry: os.path.abspath(entry) in theirs)
+    sys.path.sort(key=lambda entry: absolute(entry) in theirs)
 
 
 def main() -> None:

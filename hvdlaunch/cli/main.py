@@ -76,6 +76,16 @@ def _help_line() -> str:
     return f"\n  help: {line}" if line else ""
 
 
+def _explained(error: OSError) -> Exception:
+    try:
+        os.getcwd()
+    except OSError:
+        return HvdlaunchError(
+            "the working directory has been deleted", 'cd to another; if it was made anew, cd "$PWD"'
+        )
+    return error
+
+
 def main(argv: Sequence[str]) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
@@ -90,5 +100,5 @@ def main(argv: Sequence[str]) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python complains again as it exits
         return 141
     except OSError as error:
-        say(f"hvdlaunch: error: {error}")
+        say(f"hvdlaunch: error: {_explained(error)}")
         return 1
