@@ -5,8 +5,11 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from hvdlaunch.jobs.record import Run
-from hvdlaunch.jobs.store import Stored
+import msgspec
+
+from hvdlaunch.jobs.record import Record, Run
+from hvdlaunch.jobs.store import NOWHERE, Stored
+from hvdlaunch.model.plan import Plan
 
 _PATTERN = re.compile(r"%([0-9]{0,2})(.)", re.DOTALL)
 _NO_TASK = "4294967294"  # what Slurm writes for %a outside an array
@@ -16,7 +19,7 @@ _MAX_PADDING = 10
 def expand(pattern: str, known: Mapping[str, str]) -> str:
     """sbatch's file name patterns. `known` holds values by letter; other letters stay as they are."""
     if "\\" in pattern:
-        return pattern.replace("\\", "")
+        return re.sub(r"\\(\\?)", r"\1", pattern)
 
     def value(match: re.Match[str]) -> str:
         text = {"%": "%", **known}.get(match[2])
@@ -46,9 +49,17 @@ def task_logs(stored: Stored, run: Run | None, own_id: str | None = None) -> lis
         known |= {"j": own_id, "J": own_id}
     if run and run.host:
         known["N"] = run.host
-    output = record.output or ("slurm-%A_%a.out" if record.array else "slurm-%j.out")
-    paths = (Path(record.workdir, expand(pattern, known)) for pattern in (output, record.error or output))
+    paths = (_path(record, pattern, known) for pattern in (record.output, record.error or record.output))
     return list(dict.fromkeys(paths))
+
+
+def _path(record: Record, pattern: str | None, known: Mapping[str, str]) -> Path:
+    """The working directory is plain text in the default name, but part of the pattern in a given one."""
+    # squeue spells the default out, and for an array's task it does so wrongly.
+    default = re.escape(os.path.join(record.workdir, "slurm-")) + r"([0-9]+|%j|%A_%a)\.out"
+    if not pattern or (record.script and re.fullmatch(default, pattern)):
+        return Path(record.workdir, expand("slurm-%A_%a.out" if record.array else "slurm-%j.out", known))
+    return Path(expand(os.path.join(record.workdir, pattern), known))
 
 
 def log_paths(stored: Stored) -> list[Path]:
@@ -56,6 +67,16 @@ def log_paths(stored: Stored) -> list[Path]:
     tasks = map(stored.for_task, stored.tasks())
     paths = (path for task in tasks for path in task_logs(task, next(reversed(task.runs()), None)))
     return list(dict.fromkeys(paths))
+
+
+def keeping_log(plan: Plan, record: Record) -> Plan:
+    """Has Slurm append to a log with a fixed name too, unless an earlier job's lines would stay in it."""
+    chosen = {*(each.name for each in plan.directives), *plan.spec.settings.slurm.directives}
+    if "open-mode" in chosen or "SBATCH_OPEN_MODE" in os.environ:
+        return plan
+    if any(tail(path, 1) for path in task_logs(Stored(NOWHERE, record), None)):
+        return plan
+    return msgspec.structs.replace(plan, sbatch_args=(*plan.sbatch_args, "--open-mode=append"))
 
 
 def tail(path: Path, size: int = 1 << 16) -> str:

@@ -1,9 +1,14 @@
 """What is kept about a job. `submit` writes the Record, and the job writes a Run for each `hvdlaunch run`."""
 
+import time
 from typing import Literal
 
+from hvdlaunch import __version__
+from hvdlaunch.backends.slurm.control import Cluster
+from hvdlaunch.backends.slurm.queue import SlurmJob
 from hvdlaunch.model.data import Data
 from hvdlaunch.model.spec import Sweep
+from hvdlaunch.util.secrets import redact
 
 RECORD_VERSION = 1
 
@@ -28,6 +33,26 @@ class Record(Data):
     array: bool = False
     sweep: Sweep | None = None
     script: str | None = None  # its path in Slurm, for a job that was queued without hvdlaunch
+    origin: Cluster | None = None  # whose id `job` is
+
+
+def record_of(row: SlurmJob) -> Record:
+    """As much as Slurm knows, for a job that was queued without hvdlaunch or has lost its record."""
+    script = redact(row.script)
+    return Record(
+        RECORD_VERSION,
+        __version__,
+        "script",
+        row.name,
+        script,
+        row.folder,
+        row.submitted or time.time(),
+        row.job,
+        output=row.output or None,
+        error=row.error or None,
+        array=row.task is not None,
+        script=script,
+    )
 
 
 class Run(Data):

@@ -124,7 +124,7 @@ def _ended(state: str, status: int | None, reason: str = "") -> dict[str, Any]:
 
 def _by_run(run: Run) -> dict[str, Any]:
     state = "FAILED" if run.status else "COMPLETED"
-    if run.status or run.terminated:
+    if run.status or run.terminated or run.cause == "time limit":
         state = (
             "NODE_FAIL" if run.cause == "bad node" and not run.refused else _BY_CAUSE.get(run.cause, state)
         )

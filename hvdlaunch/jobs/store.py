@@ -11,7 +11,9 @@ from typing import TypeVar
 
 import msgspec
 
-from hvdlaunch.jobs.record import RECORD_VERSION, Record, Run
+from hvdlaunch.backends.slurm import control, queue
+from hvdlaunch.backends.slurm.queue import SlurmJob
+from hvdlaunch.jobs.record import RECORD_VERSION, Record, Run, record_of
 from hvdlaunch.model.lock import RAN_WITH_NAME
 from hvdlaunch.util.console import warn
 from hvdlaunch.util.errors import HvdlaunchError, InputError
@@ -23,6 +25,8 @@ SCRIPT_NAME = "job.sbatch"
 NOWHERE = Path(os.devnull, "no-record")  # the folder of a job whose record could not be written
 
 _RECORD_NAME = "job.json"
+_LOOK_SECONDS = 3  # for a question to Slurm that a command can do without
+_MAKING_SECONDS = 60  # a younger folder with no record may be a live `submit`'s
 _FOLDER = re.compile(r"[0-9]{8}T[0-9]{6}\.[0-9]{6}-[0-9a-f]{8}")
 _JOB = re.compile(r"([0-9]{1,12})(?:_([0-9]{1,9}))?(?:;\S+)?")
 
@@ -75,7 +79,8 @@ class Stored:
         for folder in {self.folder, self.own_folder}:
             for path in (folder / name for name in sorted(names_in(folder)) if not name.startswith(".")):
                 with contextlib.suppress(OSError):
-                    papers[str(path.relative_to(self.folder))] = path.read_text("utf-8", "replace")
+                    if not path.is_symlink():  # as the script is while it holds a secret
+                        papers[str(path.relative_to(self.folder))] = path.read_text("utf-8", "replace")
         return papers
 
     def save(self, name: str, content: object) -> None:
@@ -85,9 +90,17 @@ class Stored:
                 self.own_folder.mkdir(exist_ok=True)
         write_atomically(self.own_folder / name, content if isinstance(content, str) else _json(content))
 
+    def precedes(self, row: SlurmJob) -> bool:
+        """Whether this is of an earlier job with the same id. Only a requeue moves a job's date."""
+        if row.submitted is None or row.submitted <= self.record.submitted:
+            return False
+        runs = self.for_task(row.task).runs()
+        return not row.restarts or any(r.attempt > row.restarts and r.started < row.submitted for r in runs)
+
     def confirm(self, job: str, cluster: str | None = None) -> None:
         """Both `submit` and the job may do this, and they write the same."""
-        self.record = msgspec.structs.replace(self.record, job=job, cluster=cluster)
+        origin = self.record.origin or control.identity(cluster, _LOOK_SECONDS)
+        self.record = msgspec.structs.replace(self.record, job=job, cluster=cluster, origin=origin)
         self.for_task(None).save(_RECORD_NAME, self.record)
         self.link(job)
 
@@ -142,14 +155,15 @@ def create(root: Path, record: Record, files: dict[str, object]) -> Stored:
     return stored
 
 
-def adopt(record: Record) -> Stored:
+def adopt(record: Record, row: SlurmJob) -> Stored:
     """The record of a job that was queued without us. Of several runs at once, the first makes it."""
     link = main_root() / str(record.job)
 
     def existing() -> Stored | None:
         found = load(link)
-        same = found and (found.record.script, found.record.workdir) == (record.script, record.workdir)
-        return found if same else None
+        if found is None or (found.record.script, found.record.workdir) != (record.script, record.workdir):
+            return None
+        return None if found.precedes(row) or _differ(found.record.origin, record.origin) else found
 
     if found := existing():
         return found
@@ -187,8 +201,7 @@ def find(job: str | None = None) -> Stored:
     if not match and not _FOLDER.fullmatch(job):
         raise InputError(f"{job!r} is not a job's id", "write it like 1234, or 1234_5 for one trial")
     name = match[1] if match else job
-    stored = next(filter(None, (load(root / name) for root in roots())), None)
-    stored = stored or next((each for each in newest_first() if each.record.job == name), None)
+    stored = _by_id(name) if match else _by_name(name)
     if stored is None:
         raise InputError(f"there is no record of job {name} in {main_root()}", fix)
     if not match or match[2] is None:
@@ -198,9 +211,56 @@ def find(job: str | None = None) -> Stored:
     return stored.for_task(int(match[2]))
 
 
+def _by_name(name: str) -> Stored | None:
+    return next(filter(None, (load(root / name) for root in roots())), None)
+
+
+def _by_id(job: str) -> Stored | None:
+    """The latest on this cluster, else on any. Slurm stands in for a record that is missing or damaged."""
+    alike = (each for each in newest_first() if each.record.job == job)
+    stored = _by_name(job) or next(alike, None)
+    if stored and stored.record.origin and not stored.record.cluster:
+        here = control.identity(timeout=_LOOK_SECONDS)
+        if _differ(stored.record.origin, here):
+            own = next((each for each in alike if not _differ(each.record.origin, here)), None)
+            return own or _in_queue(job, None) or stored
+    if stored is None or stored.record.script:  # under plain sbatch, a job has none until it launches
+        return _in_queue(job, stored) or stored
+    return stored
+
+
+def _in_queue(job: str, known: Stored | None) -> Stored | None:
+    """The user's job with this id, unless `known` is its record."""
+    try:
+        rows = [row for row in queue.queued(job, timeout=_LOOK_SECONDS) if row.job == job]
+    except queue.NoAnswer:
+        return None
+    if not rows or (known and not all(map(known.precedes, rows))):
+        return None
+    folder = folder_named_in(rows[0].script)
+    stored = load(folder) if folder else None
+    if stored and stored.record.job in (None, job):
+        return stored
+    return Stored(folder if folder and not stored else NOWHERE, record_of(rows[0]))
+
+
+def _differ(one: control.Cluster | None, other: control.Cluster | None) -> bool:
+    return bool(one and other and one != other)
+
+
+def half_made(before: float) -> list[Path]:
+    """The folders that a killed `submit` left with no record in them."""
+    found = []
+    for folder in (root / name for root in roots() for name in names_in(root) if _FOLDER.fullmatch(name)):
+        with contextlib.suppress(OSError):
+            is_old = folder.stat().st_mtime <= min(before, time.time() - _MAKING_SECONDS)
+            found += [folder] * (is_old and _RECORD_NAME not in os.listdir(folder))
+    return found
+
+
 def folder_named_in(command: str) -> Path | None:
     """The record that holds the script of a job, from the command that Slurm shows for it."""
-    match = re.match(rf"(.*?/{_FOLDER.pattern})/{re.escape(SCRIPT_NAME)}( |$)", command)
+    match = re.match(rf"(.*?/{_FOLDER.pattern})/{re.escape(SCRIPT_NAME)}( |$)", command, re.DOTALL)
     return Path(match[1]) if match else None
 
 

@@ -1,9 +1,7 @@
 """A sweep: its trials, the array that runs them, and each trial's command."""
 
-import csv
 import itertools
 import math
-import os
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -14,6 +12,7 @@ from hvdlaunch.model.plan import Directive
 from hvdlaunch.model.spec import JobSpec, Sweep
 from hvdlaunch.util import shell
 from hvdlaunch.util.errors import InputError, nearest
+from hvdlaunch.util.secrets import redact_values, redact_words
 
 MAX_TRIALS = 10_000
 MAX_SWEEP_CHARACTERS = 1_000_000  # all values together; they travel in the script, which Slurm holds to 4 MB
@@ -21,6 +20,8 @@ DEFAULT_LIMIT = 16
 TRIAL = "trial"
 
 _KEY = re.compile(r"[A-Za-z_][A-Za-z0-9_.-]{0,99}")
+_QUOTED = re.compile(r'\s*"((?:[^"]|"")*)"\s*(?=,|\Z)')
+_BRACKET_OR_COMMA = re.compile(r"""(?<=[\[({:,\s])("[^"]*"|'[^']*')|[\[\](){},]""")
 _PLACEHOLDER = re.compile(rf"(?<!\$)\{{({_KEY.pattern})\}}")
 
 
@@ -47,13 +48,39 @@ def axis(key: str, values: Sequence[object]) -> Sweep:
 
 
 def parse_axis(text: str) -> Sweep:
-    """`KEY=A,B,C`. A value that holds a comma goes in double quotes."""
+    """`KEY=A,B,C`. A comma within brackets or double quotes is part of its value."""
     key, _, values = text.partition("=")
-    try:
-        (cells,) = csv.reader([values], skipinitialspace=True, strict=True)
-    except (csv.Error, ValueError) as error:
-        raise InputError(f"--sweep {text[:60]!r}: {error}", """quote as in 'layers="64,64",128'""") from None
-    return axis(key, [cell.strip() for cell in cells])
+    cells, start = [], 0
+    while start <= len(values):
+        if quoted := _QUOTED.match(values, start):
+            cell, end = quoted[1].replace('""', '"').strip(), quoted.end()
+        else:
+            end = _value_end(values, start)
+            cell = values[start:end].strip()
+            if cell.startswith('"') or (cell.startswith("'") and cell.count("'") == 1) or is_unclosed(cell):
+                raise InputError(
+                    f"--sweep {key[:60]}: cannot tell where the value {cell[:60]} ends",
+                    """close its bracket, or put all of it in double quotes, as in 'layers="64,64",128'""",
+                )
+        cells.append(cell)
+        start = end + 1
+    return axis(key, cells)
+
+
+def is_unclosed(value: str) -> bool:
+    """Whether it opens a bracket that it does not close."""
+    return _value_end(value + ",", 0) > len(value)
+
+
+def _value_end(values: str, start: int) -> int:
+    """At the first comma outside brackets."""
+    depth = 0
+    while mark := _BRACKET_OR_COMMA.search(values, start):
+        if mark[0] == "," and not depth:
+            return mark.start()
+        depth = max(0, depth + (mark[0] in "[({") - (mark[0] in "])}"))
+        start = mark.end() if depth else mark.start() + 1  # quotes count only within brackets
+    return len(values)
 
 
 def combined(parts: Sequence[Sweep], site_limit: int | None = None) -> Sweep:
@@ -92,7 +119,7 @@ def trial_command(sweep: Sweep, trial: int, command: Sequence[str]) -> list[str]
 
 
 def remarks(sweep: Sweep, command: Sequence[str]) -> list[str]:
-    found = [f"trial 0 runs: {shell.join(trial_command(sweep, 0, command))}"]
+    found = [f"trial 0 runs: {shell.join(redact_words(trial_command(sweep, 0, command)))}"]
     for name in sorted(_placeholders(command) - {TRIAL, *sweep.keys}):
         if guess := nearest(name, sweep.keys):
             found.append(
@@ -104,43 +131,19 @@ def remarks(sweep: Sweep, command: Sequence[str]) -> list[str]:
 
 
 def in_words(values: Mapping[str, str]) -> str:
-    return " ".join(f"{key}={shell.quote(value)}" for key, value in values.items())
+    return " ".join(f"{key}={shell.quote(value)}" for key, value in redact_values(values).items())
 
 
 def as_array(spec: JobSpec, sweep: Sweep, limit: int) -> tuple[JobSpec, Directive]:
-    """A `limit` of 0 lets all trials run at once. Each trial gets logs of its own."""
-    slurm = spec.settings.slurm
-    if "array" in slurm.directives:
+    """A `limit` of 0 lets all trials run at once."""
+    if "array" in spec.settings.slurm.directives:
         raise InputError("a sweep is an array already", "drop --sbatch=--array; --sweep-limit sets its limit")
-    directives = {
-        name: _for_each_trial(value) if name in ("output", "error") else value
-        for name, value in slurm.directives.items()
-    }
-    replace = msgspec.structs.replace
-    slurm = replace(
-        slurm, output=_for_each_trial(slurm.output), error=_for_each_trial(slurm.error), directives=directives
-    )
     tasks = f"0-{len(sweep.trials) - 1}" + (f"%{limit}" if 0 < limit < len(sweep.trials) else "")
-    spec = replace(spec, sweep=sweep, settings=replace(spec.settings, slurm=slurm))
-    return spec, Directive("array", tasks, "--sweep")
+    return msgspec.structs.replace(spec, sweep=sweep), Directive("array", tasks, "--sweep")
 
 
 def with_own_timeline(spec: JobSpec, trial: int) -> JobSpec:
-    horovod, replace = spec.settings.horovod, msgspec.structs.replace
-    if horovod.timeline in (None, "", "DYNAMIC"):
-        return spec
-    stem, suffix = os.path.splitext(horovod.timeline or "")
-    horovod = replace(horovod, timeline=f"{stem}_{trial}{suffix}")
-    return replace(spec, settings=replace(spec.settings, horovod=horovod))
-
-
-def _for_each_trial(log: str | None) -> str | None:
-    if not log or (log.startswith("/dev/") and log.count("/") == 2):
-        return log
-    if any(letter in "ajJ" for letter in re.findall(r"%[0-9]*(.)", log)):
-        return log
-    stem, suffix = os.path.splitext(log)
-    return f"{stem}_%a{suffix}"
+    return spec
 
 
 def _placeholders(command: Sequence[str]) -> set[str]:

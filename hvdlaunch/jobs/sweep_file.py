@@ -5,9 +5,9 @@ import io
 import re
 from collections import Counter
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from hvdlaunch.jobs.sweep import MAX_TRIALS, checked_key, is_key
+from hvdlaunch.jobs.sweep import MAX_TRIALS, checked_key, is_key, is_unclosed
 from hvdlaunch.model.spec import Sweep
 from hvdlaunch.util.errors import InputError
 from hvdlaunch.util.files import read_text
@@ -16,22 +16,46 @@ MAX_COLUMNS = 200
 MAX_LINES = 10 * MAX_TRIALS
 
 _SEPARATORS = ",;\t|"
-_DECIMAL_COMMA = re.compile(r"[+-]?[0-9]+,[0-9]+([eE][+-]?[0-9]+)?")
-_GROUPED = re.compile(
-    r"[+-]?[1-9][0-9]{0,2}(,[0-9]{3}(\.[0-9]+)?|([ \xa0\u202f'][0-9]{3})+([.,][0-9]+)?|\.[0-9]{3},[0-9]+)"
-)
+_COMMA_NUMBER = re.compile(r"[+-]?[0-9]+,[0-9]+([eE][+-]?[0-9]+)?")  # 0,5 or 64,64: a decimal or a list
+_NO_LIST = re.compile(r"[+-]?((0|[1-9][0-9]*),0[0-9]+|[0-9]+,[0-9]+[eE][+-]?[0-9]+)")  # 0,01 or 2,5E-04
+_LIST = re.compile(r"[0-9.eE+-]+(, ?[0-9.eE+-]+)+")
+_POINT_NUMBER = re.compile(r"[+-]?[0-9]*\.[0-9]+([eE][+-]?[0-9]+)?")
+_GROUPED_BY_COMMAS = re.compile(r"[+-]?[1-9][0-9]{0,2}(,[0-9]{3})+(\.[0-9]+)?")
 _GROUPED_BY_POINTS = re.compile(r"[+-]?[1-9][0-9]{0,2}(\.[0-9]{3})+")
+_GROUPED_OTHERWISE = re.compile(
+    r"[+-]?[1-9][0-9]{0,2}(([ \xa0\u202f'][0-9]{3})+([.,][0-9]+)?|(\.[0-9]{3})+,[0-9]+)"
+)
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|REF!|VALUE!|DIV/0!|NAME\?|NUM!|NULL!|#+)")
 _SPACE = " \t\n\xa0\u200b\ufeff"
+
+# What they mean between the digits of one column. `text` is a list, or else thousands.
+Commas = Literal["decimal", "list", "text", "unknown"]
 
 
 class Row(NamedTuple):
     line: int
     cells: list[str]
+    text: str
+
+    def is_quoted(self, cell: str) -> bool:
+        return self.text.count(f'"{cell}"') >= self.cells.count(cell)
 
     @property
     def width(self) -> int:
         return sum(map(bool, self.cells))
+
+
+class Notation(NamedTuple):
+    """How a whole file writes its numbers."""
+
+    by_commas: bool  # they separate its cells, so a cell that holds one is quoted whatever it means
+    decimal_points: bool
+    decimal_commas: bool
+    any_commas: bool  # between digits, whatever they mean
+    quotes_numbers: bool
+
+    def marks_text(self, row: Row, column: int) -> bool:
+        return row.is_quoted(row.cells[column]) and not (self.by_commas or self.quotes_numbers)
 
 
 def read_trials(path: Path) -> tuple[Sweep, list[str]]:
@@ -58,13 +82,21 @@ def read_trials(path: Path) -> tuple[Sweep, list[str]]:
     columns = _columns(header, body, path)
     keys = tuple(checked_key(header.cells[column], f"{path}:{header.line}") for column in columns)
     remarks = [f"{path}:{row.line}: skipped, as a title" for row in rows[:start]]
-    commas = separator != "," and any(_DECIMAL_COMMA.fullmatch(cell) for row in body for cell in row.cells)
-    remarks += [f"{path}: numbers such as 0,5 are read as 0.5"] * commas
-    trials = (
-        tuple(_value(row.cells[n], commas, f"{path}:{row.line}: {header.cells[n]}") for n in columns)
-        for row in body
-    )
-    return Sweep(keys, tuple(trials)), remarks
+    notation = _notation(body, separator)
+    commas = {n: _commas([row.cells[n] for row in body], notation) for n in columns}
+    if decimals := [header.cells[n] for n in columns if commas[n] == "decimal"]:
+        remarks.append(f"{path}: in {', '.join(decimals)}, numbers such as 0,5 are read as 0.5")
+
+    def trial(row: Row) -> tuple[str, ...]:
+        cells = [
+            (row.cells[n], notation.marks_text(row, n), commas[n], f"{path}:{row.line}: {header.cells[n]}")
+            for n in columns
+        ]
+        for cell in cells:
+            _check_number(*cell, notation)
+        return tuple(_value(*cell, notation) for cell in cells)
+
+    return Sweep(keys, tuple(map(trial, body))), remarks
 
 
 def _separator(text: str) -> str:
@@ -85,13 +117,13 @@ def _separator(text: str) -> str:
 
 
 def _rows(text: str, separator: str, path: Path) -> list[Row]:
-    lines = ("\n" if line.startswith("# ") else line for line in io.StringIO(text))
+    lines = ["\n" if line.startswith("# ") else line for line in io.StringIO(text)]
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     rows: list[Row] = []
     line = 1
     try:
         for cells in reader:
-            row = Row(line, [cell.strip(_SPACE) for cell in cells])
+            row = Row(line, [_plain(cell) for cell in cells], lines[line - 1])
             if any("\n" in cell for cell in row.cells):
                 raise csv.Error("a quote is not closed on this line")
             rows += [row] * any(cell.strip("-") for cell in row.cells)  # not blank, and not a rule
@@ -99,6 +131,11 @@ def _rows(text: str, separator: str, path: Path) -> list[Row]:
     except csv.Error as error:
         raise InputError(f"{path}:{line}: {error}", "keep each trial on one line") from None
     return rows
+
+
+def _plain(cell: str) -> str:
+    cell = cell.strip(_SPACE)
+    return cell.replace("\u2212", "-") if re.fullmatch(r"[\u22120-9.,eE+]+", cell) else cell
 
 
 def _header_index(rows: list[Row]) -> int:
@@ -121,6 +158,11 @@ def _columns(header: Row, body: list[Row], path: Path) -> list[int]:
         raise InputError(f"{path}:{header.line}: two columns are named {twice[0]}", "rename or delete one")
     named = set(columns)
     for row in body:
+        if cut := [cell for cell in filter(is_unclosed, row.cells[:-1]) if not row.is_quoted(cell)]:
+            raise InputError(
+                f"{path}:{row.line}: {cut[0][:60]!r} opens a bracket that its cell does not close",
+                "put quotes around a value that holds the separator",
+            )
         if stray := [cell for index, cell in enumerate(row.cells) if cell and index not in named]:
             raise InputError(
                 f"{path}:{row.line}: {stray[0][:60]!r} is in a column that has no name",
@@ -134,14 +176,62 @@ def _columns(header: Row, body: list[Row], path: Path) -> list[int]:
     return columns
 
 
-def _value(cell: str, decimal_commas: bool, place: str) -> str:
+def _notation(body: list[Row], separator: str) -> Notation:
+    cells = {cell for row in body for cell in row.cells}
+    plain = ((row, cell) for row in body if '"' in row.text for cell in row.cells if cell.isdecimal())
+    return Notation(
+        separator == ",",
+        any(map(_has_decimal_point, cells)),
+        separator != "," and any(map(_has_decimal_comma, cells)),
+        separator != "," and any(map(_COMMA_NUMBER.fullmatch, cells)),
+        any(row.is_quoted(cell) for row, cell in plain),
+    )
+
+
+def _has_decimal_point(cell: str) -> bool:
+    return bool(_POINT_NUMBER.fullmatch(cell) and not _GROUPED_BY_POINTS.fullmatch(cell))
+
+
+def _has_decimal_comma(cell: str) -> bool:
+    return bool(_NO_LIST.fullmatch(cell) and not _GROUPED_BY_COMMAS.fullmatch(cell))
+
+
+def _commas(cells: list[str], notation: Notation) -> Commas:
+    """By the column's own cells: a file with decimal commas may have a column of lists too."""
+    lists = any(
+        _LIST.fullmatch(cell) and not (_COMMA_NUMBER.fullmatch(cell) or _GROUPED_BY_COMMAS.fullmatch(cell))
+        for cell in cells
+    )
+    if notation.decimal_commas and any(map(_has_decimal_comma, cells)):
+        return "unknown" if lists else "decimal"
+    others_have_points = notation.decimal_points and not any(map(_has_decimal_point, cells))
+    return "list" if lists else "text" if others_have_points and not notation.decimal_commas else "unknown"
+
+
+def _check_number(cell: str, is_text: bool, commas: Commas, place: str, notation: Notation) -> None:
     if _SPREADSHEET_ERROR.fullmatch(cell):
         raise InputError(f"{place} is the spreadsheet's error {cell}", "repair that cell and save again")
-    if _GROUPED.fullmatch(cell) or (decimal_commas and _GROUPED_BY_POINTS.fullmatch(cell)):
+    if _GROUPED_BY_COMMAS.fullmatch(cell):  # 128,256 can be a list, and 1,000 cannot
+        is_grouped = ",0" in cell or not (commas == "list" or is_text or cell.count(",") > 1)
+    else:
+        may_group = notation.decimal_commas or (notation.any_commas and not notation.decimal_points)
+        by_points = may_group and _GROUPED_BY_POINTS.fullmatch(cell)
+        is_grouped = bool(by_points or _GROUPED_OTHERWISE.fullmatch(cell))
+    if is_grouped:
         raise InputError(
             f"{place} is {cell}, which could be read in two ways",
-            "write it with no thousands separator, and with a point for decimals in the whole file",
+            "write a number with no thousands separator and a point for decimals, and a list as 128, 256",
         )
-    if decimal_commas and _DECIMAL_COMMA.fullmatch(cell):
+
+
+def _value(cell: str, is_text: bool, commas: Commas, place: str, notation: Notation) -> str:
+    if notation.by_commas or commas == "list" or not _COMMA_NUMBER.fullmatch(cell):
+        return cell
+    if commas == "decimal":
         return cell.replace(",", ".")
-    return cell.replace("\u2212", "-") if re.fullmatch(r"[\u22120-9.eE+]+", cell) else cell
+    if not _has_decimal_comma(cell) and (is_text or commas == "text"):
+        return cell
+    raise InputError(
+        f"{place} is {cell}, which could be a number or a list",
+        f"write numbers with a point, as in {cell.replace(',', '.')}, and put only lists in quotes",
+    )

@@ -1,16 +1,19 @@
 """The #SBATCH lines of a job."""
 
+import os
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from hvdlaunch.model.plan import Directive, Shape
 from hvdlaunch.model.settings.slurm import SlurmSettings
 from hvdlaunch.model.spec import JobSpec
+from hvdlaunch.util.errors import InputError
 
 _AS_WRITTEN = (
     "partition", "account", "qos", "time", "output", "error", "constraint", "dependency",
     "exclude", "reservation",
 )  # fmt: skip
+_LOGS = ("output", "error")
 # sbatch refuses these together, so the user's replaces ours.
 _REPLACES = {
     "mem-per-cpu": ("mem",),
@@ -25,11 +28,17 @@ _REPLACES = {
 
 
 def job_directives(
-    spec: JobSpec, shape: Shape, name: str, more: Iterable[Directive] = ()
+    spec: JobSpec, shape: Shape, name: str, more: Iterable[Directive] = (), own: Collection[str] | None = None
 ) -> tuple[Directive, ...]:
-    """`more` are further lines of ours, which slurm.directives can change like the rest."""
+    """`more` are further lines of ours, which slurm.directives can change like the rest.
+
+    `own` names the lines that a user's script has already.
+    """
     slurm = spec.settings.slurm
-    ours = [Directive("job-name", slurm.job_name or name, "slurm.job_name"), *_resources(slurm, shape)]
+    ours = [
+        Directive("job-name", slurm.job_name or re.sub(r"[\r\n]", "_", name), "slurm.job_name"),
+        *_resources(slurm, shape),
+    ]
     ours += [Directive(key, value, f"slurm.{key}") for key in _AS_WRITTEN if (value := getattr(slurm, key))]
     by_name = {directive.name: directive for directive in (*ours, *more)}
     for option, value in slurm.directives.items():
@@ -43,7 +52,23 @@ def job_directives(
             if not (replaced == "gres" and slurm.gres):
                 by_name.pop(replaced, None)
         by_name[option] = Directive(option, None if value.lower() == "true" else value, key)
+    if "array" in by_name or "array" in (own or ()):
+        by_name |= {log: _for_each_task(by_name[log]) for log in _LOGS if log in by_name}
     return tuple(by_name.values())
+
+
+def _for_each_task(log: Directive) -> Directive:
+    """Slurm empties a log whenever a task starts. After a backslash, it fills in no field."""
+    if not log.value or _has_field(log.value, "ajJ") or "\\" in log.value:
+        return log
+    stem, suffix = os.path.splitext(log.value)
+    return Directive(log.name, f"{stem}_%a{suffix}", log.key)
+
+
+def _has_field(log: str, letters: str) -> bool:
+    """A device needs none."""
+    is_device = log.startswith("/dev/") and log.count("/") == 2
+    return is_device or any(letter in letters for letter in re.findall(r"%[0-9]*(.)", log))
 
 
 def _resources(slurm: SlurmSettings, shape: Shape) -> list[Directive]:
@@ -86,6 +111,10 @@ def directive_line(directive: Directive) -> str:
     value = directive.value
     if value is None or re.fullmatch(r"[^\s\"'\\#]+", value):
         return f"#SBATCH {directive.argument}"
+    if "\n" in value or "\r" in value:
+        raise InputError(
+            f"--{directive.name} {value!r}: an #SBATCH line cannot hold a line break", "remove it"
+        )
     escaped = re.sub(r'(["\\])', r"\\\1", value)
     return f'#SBATCH --{directive.name}="{escaped}"'
 

@@ -196,3 +196,20 @@ def test_a_hundred_submissions_at_once_leave_a_hundred_whole_records(cluster):
     for job in listed:
         assert f"--job-name={job['name']}\n" in Path(job["record"], "job.sbatch").read_text()
         assert json.loads(Path(job["record"], "plan.json").read_text())["spec"]["profile"] == "cpu"
+
+
+def test_each_task_of_an_array_keeps_its_own_files(cluster):
+    files = ("-o", "a.log", "--timeline=t.json", "--set", "horovod.autotune_log=tune.csv")
+    cluster.hvdlaunch(
+        "submit", "--wait", *SMALL, "--sbatch=--array=1,2", *files, WORKER, "exit=0", check=True
+    )
+    assert {path.name for path in Path().glob("*.*")} == {
+        name % task for name in ("a_%d.log", "t_%d.json", "tune_%d.csv") for task in (1, 2)
+    }
+
+
+@pytest.mark.full
+def test_a_log_with_a_fixed_name_holds_no_earlier_job(cluster):
+    for word in ("first", "second"):
+        cluster.hvdlaunch("submit", "--wait", *SMALL, "-o", "a.log", "echo", word, check=True)
+    assert re.findall("^(first|second)$", Path("a.log").read_text(), re.MULTILINE) == ["second"]

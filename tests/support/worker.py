@@ -29,6 +29,8 @@ def handle():
 
 if action == "save":
     handle()
+for variable in ("HOROVOD_TIMELINE", "HOROVOD_AUTOTUNE_LOG"):  # Horovod empties them as it starts
+    Path(os.environ.get(variable, os.devnull)).write_text(str(attempt))
 write("started")
 if action == "late":
     while not Path("go").exists():

@@ -1,6 +1,7 @@
 """Short calls to Slurm's commands."""
 
 import os
+import re
 import shutil
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -9,12 +10,23 @@ from hvdlaunch.util.errors import HvdlaunchError
 
 TIMEOUT_SECONDS = 60
 
+# `scontrol requeue` says "Unexpected message received" when it cannot connect.
+_NO_ANSWER = (
+    r"Unable to contact|timed out|Unexpected message|Zero Bytes|Connection (reset|refused)"
+    r"|(connect|connection|send|receive) failure|standby mode"
+)
+
 
 class Reply(NamedTuple):
     status: int
     out: str
     err: str
     timed_out: bool = False
+
+
+def unanswered(reply: Reply) -> bool:
+    """The command failed for want of the controller, which is no refusal."""
+    return reply.timed_out or bool(reply.status and re.search(_NO_ANSWER, reply.err))
 
 
 def available() -> bool:

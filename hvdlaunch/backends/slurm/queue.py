@@ -17,13 +17,14 @@ FINAL_STATES = (
 QUERY_SECONDS = 20
 MAX_IDS_IN_A_CALL = 5000  # far below the kernel's limit on one argument
 
-_BAR = "@|@"  # a reason or a path may hold a plain bar
 _QUEUE_FIELDS = (
     "ArrayJobID", "ArrayTaskID", "JobID", "State", "exit_code", "Reason", "RestartCnt", "PreemptTime",
     "TimeLeft", "StartTime", "EndTime", "NodeList", "Name", "WorkDir", "StdOut", "StdErr",
-    "Command",
+    "Command", "SubmitTime",
 )  # fmt: skip
 _ACCOUNT_FIELDS = "JobID,JobIDRaw,State,ExitCode,Start,End,NodeList,JobName"
+_ACCOUNT_ROW_START = re.compile(r"^(?=[0-9]+(?:[_+][^|\s]+)?\|[0-9]+\|)", re.MULTILINE)
+_LIKE_A_ROW = re.compile(r"^\s*[0-9]+(_\S+)?(\s|[|@]|$)", re.MULTILINE)
 
 
 class NoAnswer(HvdlaunchError):
@@ -49,7 +50,8 @@ class SlurmJob(Data):
     folder: str = ""
     output: str = ""
     error: str = ""
-    script: str = ""
+    script: str = ""  # with its arguments
+    submitted: float | None = None  # a requeue moves it
 
     @property
     def finished(self) -> bool:
@@ -78,14 +80,15 @@ def on_cluster(cluster: str | None) -> list[str]:
 def queued(
     job: str | None = None, cluster: str | None = None, timeout: float = QUERY_SECONDS
 ) -> list[SlurmJob]:
-    """One job, or all of this user's, including those that ended in the last minutes."""
-    which = f"--jobs={job}" if job else f"--user={os.getuid()}"
-    fields = ",".join(f"{name}:{_BAR}" for name in _QUEUE_FIELDS)
+    """One of this user's jobs, or all, including those that ended in the last minutes."""
+    which = [f"--user={os.getuid()}", *[f"--jobs={job}"] * bool(job)]
+    bar = f"@{os.urandom(6).hex()}@"  # names, folders and arguments may hold any fixed text, and newlines
+    fields = ",".join(f"{name}:{bar}" for name in _QUEUE_FIELDS)
     options = ("--noheader", "--all", "--array", "--states=all", f"--Format={fields}")
-    reply = ask("squeue", *options, which, *on_cluster(cluster), timeout=timeout)
+    reply = ask("squeue", *options, *which, *on_cluster(cluster), timeout=timeout)
     if reply.status and "Invalid job id" not in reply.err:
         raise no_answer(reply)
-    return parse_queue(reply.out)
+    return parse_queue(reply.out, bar)
 
 
 def accounted(jobs: Collection[str], cluster: str | None = None) -> list[SlurmJob]:
@@ -99,14 +102,27 @@ def accounted(jobs: Collection[str], cluster: str | None = None) -> list[SlurmJo
     return found
 
 
-def parse_queue(text: str) -> list[SlurmJob]:
-    rows = (line.split(_BAR)[:-1] for line in text.split("\n"))
-    return [_queue_row(row) for row in rows if len(row) == len(_QUEUE_FIELDS) and row[0].isdecimal()]
+def parse_queue(text: str, bar: str) -> list[SlurmJob]:
+    """`bar` ends each cell. Raises NoAnswer rather than leave a row out, whose job would seem to be gone."""
+    *cells, rest = text.split(bar)
+    rows, others = [], [rest]  # a site's wrapper may print lines of its own
+    for start in range(0, len(cells), len(_QUEUE_FIELDS)):
+        first, *row = cells[start : start + len(_QUEUE_FIELDS)]
+        before, _, job = first.rpartition("\n")
+        rows.append([job, *row])
+        others.append(before)
+    whole = all(len(row) == len(_QUEUE_FIELDS) and row[0].isdecimal() for row in rows)
+    if not whole or any(map(_LIKE_A_ROW.search, others)):
+        raise NoAnswer(
+            "squeue's answer cannot be read",
+            "if `type squeue` shows a wrapper, put Slurm's own folder first on PATH",
+        )
+    return [_queue_row(row) for row in rows]
 
 
 def _queue_row(row: Sequence[str]) -> SlurmJob:
     job, task, own_id, state, code, reason, restarts, preempted, left, start, end, *texts = row
-    nodes, name, folder, output, error, script = texts
+    nodes, name, folder, output, error, script, submitted = texts
     final = state in FINAL_STATES
     return SlurmJob(
         job,
@@ -123,15 +139,17 @@ def _queue_row(row: Sequence[str]) -> SlurmJob:
         nodes=nodes,
         name=name,
         folder=folder,
-        output=output,
-        error=error,
+        output="" if output == "(null)" else output,
+        error="" if error == "(null)" else error,
         script=script,
+        submitted=_moment(submitted),
     )
 
 
 def parse_accounts(text: str) -> list[SlurmJob]:
     found = []
-    for row in (line.split("|", 7) for line in text.split("\n")):
+    # The name comes last, since it may hold bars and newlines.
+    for row in (each.removesuffix("\n").split("|", 7) for each in _ACCOUNT_ROW_START.split(text)):
         # Tasks that never started share a row, as in 12_[3-9%2].
         label = re.fullmatch(r"([0-9]+)(?:_([0-9]+)|_\[([0-9,-]+)[^\]]*\])?", row[0])
         if label and len(row) == 8 and row[2].strip():

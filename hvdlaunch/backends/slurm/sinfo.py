@@ -8,6 +8,7 @@ from collections.abc import Callable
 from hvdlaunch.backends.slurm import client
 from hvdlaunch.model.plan import NodeShape
 from hvdlaunch.util import hostlist
+from hvdlaunch.util.errors import LaunchError
 
 
 def gpu_count(gres: str) -> int:
@@ -24,6 +25,12 @@ def node_shape(partition: str | None, feature: str | None, want_gpus: bool) -> N
     if not client.available():
         return None
     reply = client.call("sinfo", "--noheader", "--exact", "--format=%P|%D|%c|%m|%G|%f|%B|%N", timeout=15)
+    if client.unanswered(reply):  # a guess would queue the job with one rank on a node, and no GPU
+        raise LaunchError(
+            f"sinfo could not say what the nodes have, so nothing was queued: {reply.err}",
+            "try again once `scontrol ping` says that the controller is up; "
+            "a profile with node.gpus, node.cpus and node.memory needs no sinfo",
+        )
     if reply.status:
         return None
     return usual_shape(reply.out, partition, feature, want_gpus, _usable_cpus)

@@ -19,4 +19,8 @@ class RecoverySettings(Section):
         Literal["requeue", "done"],
         key("What status 0 means from a program that has handled the warning: saved, or finished."),
     ] = "requeue"
+    controller_timeout: Annotated[
+        Amount,
+        key("How long a launch or a requeue waits for a Slurm controller that is down.", form="seconds"),
+    ] = 3600
     count_preemptions: Annotated[bool, key("Whether a preemption uses up one of the retries.")] = True

@@ -1,5 +1,6 @@
 """`hvdlaunch cancel` and `hvdlaunch prune`."""
 
+import shutil
 import time
 
 import msgspec
@@ -7,12 +8,23 @@ import msgspec
 from hvdlaunch.backends.slurm import client, control
 from hvdlaunch.jobs import store
 from hvdlaunch.jobs.store import Stored
-from hvdlaunch.workflows.following.status import ask_slurm, may_have_more_tasks, remember, status_of
+from hvdlaunch.util.errors import HvdlaunchError
+from hvdlaunch.workflows.following.status import (
+    ask_slurm,
+    elsewhere,
+    may_have_more_tasks,
+    remember,
+    status_of,
+)
 
 
 def cancel(job: Stored) -> bool:
     """Returns False if it had ended. Slurm is asked first, since the id may be another job's by now."""
     rows = ask_slurm([job], accounting=False)[0]
+    if rows is None:
+        if _has_ended_by_record(job):
+            return False
+        raise HvdlaunchError(f"job {job.label} is {elsewhere(job)}, and was not cancelled", "cancel it there")
     active = [row for task, row in rows.items() if not row.finished and job.task in (None, task)]
     if active:
         control.cancel([job.label], job.record.cluster)
@@ -27,13 +39,21 @@ def prune(older_than: float, dry_run: bool) -> list[Stored]:
     """Deletes the records of jobs that ended that many seconds ago. Raises if Slurm cannot vouch for one."""
     horizon = time.time() - older_than
     old = [job for job in store.newest_first() if job.record.submitted <= horizon]
-    known = {job: status_of(job) for job in old}
-    unsettled = [job for job in old if not known[job].finished or may_have_more_tasks(job)]
-    if client.available():
-        known |= {
-            job: status_of(job, rows) for job, rows in zip(unsettled, ask_slurm(unsettled), strict=True)
-        }
-    doomed = [job for job, status in known.items() if status.finished and (status.ended or 0) <= horizon]
-    for job in () if dry_run else doomed:
-        job.delete()
+    known = {job: status_of(job) for job in old if _has_ended_by_record(job)}
+    unsettled = [job for job in old if job not in known] if client.available() else []
+    for job, rows in zip(unsettled, ask_slurm(unsettled), strict=True):
+        if rows is not None:
+            known[job] = status_of(job, rows)
+    doomed = [
+        job for job in old if job in known and known[job].finished and (known[job].ended or 0) <= horizon
+    ]
+    if not dry_run:
+        for job in doomed:
+            job.delete()
+        for folder in store.half_made(horizon):
+            shutil.rmtree(folder)
     return doomed
+
+
+def _has_ended_by_record(job: Stored) -> bool:
+    return status_of(job).finished and not may_have_more_tasks(job)

@@ -21,7 +21,7 @@ def log_lines(job: Stored, follow: bool, ranks: Collection[int] | None) -> Itera
         paths = status.all_logs
         for path in paths:
             lines = logs.setdefault(path, GrowingLog(Path(path))).new_lines(follow and not status.finished)
-            for line in filter(wanted, lines) if ranks else lines:
+            for line in wanted.pick(lines) if ranks else lines:
                 if shown != path and len(paths) > 1:
                     yield f"==> {path} <==\n"
                 shown = path

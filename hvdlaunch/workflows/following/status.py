@@ -1,18 +1,18 @@
 """The states of jobs, with one question to Slurm for all of them."""
 
 import contextlib
-import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import msgspec
 
-from hvdlaunch.backends.slurm import queue
+from hvdlaunch.backends.slurm import control, queue
 from hvdlaunch.backends.slurm.queue import NoAnswer, SlurmJob
 from hvdlaunch.jobs import state, store
 from hvdlaunch.jobs.state import Status
 from hvdlaunch.jobs.store import Stored
 from hvdlaunch.util.console import warn
 from hvdlaunch.util.errors import HvdlaunchError
+from hvdlaunch.util.secrets import redact
 
 Rows = Mapping[int | None, SlurmJob]  # one job's, by task
 
@@ -26,10 +26,19 @@ def statuses(jobs: Sequence[Stored]) -> list[Status]:
     try:
         for job, rows in zip(unsettled, ask_slurm(unsettled), strict=True):
             found[job] = status_of(job, rows)
+            if rows is None and not found[job].finished:
+                reason = f"{elsewhere(job)}; this is what it last recorded"
+                found[job] = msgspec.structs.replace(found[job], reason=reason)
     except NoAnswer as error:
         warn(f"{error.message}; unfinished jobs are shown as they last recorded themselves")
         found |= {job: msgspec.structs.replace(found[job], stale=True) for job in unsettled}
     return [found[job] for job in jobs]
+
+
+def elsewhere(job: Stored) -> str:
+    origin = job.record.origin
+    assert origin
+    return f"on another cluster, {origin.name}, whose controller is {origin.controller.partition(':')[0]}"
 
 
 def may_have_more_tasks(job: Stored) -> bool:
@@ -42,7 +51,7 @@ def tasks_of(job: Stored, rows: Rows | None) -> list[Stored]:
 
 
 def status_of(job: Stored, rows: Rows | None = None) -> Status:
-    """`rows` is None where Slurm was not asked."""
+    """`rows` is None where Slurm was not asked, or the job is on another cluster."""
     return whole_status(job, [task_status(task, rows) for task in tasks_of(job, rows)])
 
 
@@ -56,31 +65,46 @@ def task_status(task: Stored, rows: Rows | None) -> Status:
     seen = store.read(task.own_folder / _SEEN_NAME, SlurmJob)
     if seen and runs and seen.ended and runs[-1].started > seen.ended + 1:
         seen = None  # someone has requeued it since
-    if row and row.finished and row != seen and not state.is_settled(task, runs):
+    if row and row.finished and _public(row) != seen and not state.is_settled(task, runs):
         remember(task, row)
     return state.task_status(task, runs, row or seen, forgotten=rows is not None)
 
 
 def remember(task: Stored, row: SlurmJob) -> None:
     with contextlib.suppress(HvdlaunchError):
-        task.save(_SEEN_NAME, row)
+        task.save(_SEEN_NAME, _public(row))
 
 
-def ask_slurm(jobs: Sequence[Stored], accounting: bool = True) -> list[Rows]:
-    """One squeue for each cluster, and one sacct if some job has left the queue. Raises NoAnswer."""
+def _public(row: SlurmJob) -> SlurmJob:
+    return msgspec.structs.replace(row, script=redact(row.script))
+
+
+def ask_slurm(jobs: Sequence[Stored], accounting: bool = True) -> list[Rows | None]:
+    """One squeue for each cluster, and one sacct if some job has left the queue. Raises NoAnswer.
+
+    None stands for a job of a cluster that shares our home folder: this Slurm knows nothing of it.
+    """
     found: dict[Stored, Rows] = {}
     for cluster in {job.record.cluster for job in jobs}:
         some = [job for job in jobs if job.record.cluster == cluster]
         listed = queue.queued(some[0].record.job if len(some) == 1 else None, cluster)
-        found |= dict(zip(some, _own_rows(some, listed), strict=True))
-        gone = [job for job in some if accounting and _has_unexplained_tasks(job, found[job])]
-        past: dict[tuple[str | None, str], dict[int | None, SlurmJob]] = {}
+        own = dict(zip(some, _own_rows(some, listed), strict=True))
+        unsure = [job for job in some if job.record.origin and not _names_record(job, own[job].values())]
+        here = control.identity(cluster) if unsure else None
+        if unsure and here is None:
+            raise NoAnswer("Slurm did not say which cluster this is", "see if `scontrol show config` works")
+        for job in unsure:
+            if job.record.origin != here:
+                del own[job]
+        gone = [job for job in own if accounting and _has_unexplained_tasks(job, own[job])]
+        past: dict[tuple[str | None, str], list[SlurmJob]] = {}
         for row in queue.accounted({job.record.job or "" for job in gone}, cluster):
-            past.setdefault((row.job, row.name), {})[row.task] = row
+            past.setdefault((row.job, row.name), []).append(row)
         for job in gone:
-            ended = past.get((job.record.job, job.record.name), {})
-            found[job] = {task: row for task, row in ended.items() if row.finished} | dict(found[job])
-    return [found[job] for job in jobs]
+            ended = past.get((job.record.job, job.record.name), ())
+            own[job] = {row.task: row for row in ended if row.finished} | dict(own[job])
+        found |= own
+    return [found.get(job) for job in jobs]
 
 
 def _has_unexplained_tasks(job: Stored, rows: Rows) -> bool:
@@ -90,23 +114,28 @@ def _has_unexplained_tasks(job: Stored, rows: Rows) -> bool:
 
 def _own_rows(jobs: Sequence[Stored], listed: Sequence[SlurmJob]) -> list[Rows]:
     """Ids come round again, and clusters share home folders, so a job is told by its script's path."""
-    by_folder: dict[str, dict[int | None, SlurmJob]] = {}
-    by_id: dict[str | None, dict[int | None, SlurmJob]] = {}
+    by_id: dict[str | None, list[SlurmJob]] = {}
     for row in listed:
-        if folder := store.folder_named_in(row.script):
-            by_folder.setdefault(os.path.basename(folder), {})[row.task] = row
-        else:  # queued by hand, without a record, or through a site's wrapper that copies the script
-            by_id.setdefault(row.job, {})[row.task] = row
-    found: list[Rows] = []
+        by_id.setdefault(row.job, []).append(row)
     for job in jobs:
-        record = job.record
-        alike = {
-            task: row
-            for task, row in by_id.get(record.job, {}).items()
-            if row.folder == record.workdir and (row.name == record.name or row.script == record.script)
-        }
-        found.append(by_folder.get(job.folder.name, alike))
-        if record.job is None and found[-1]:
+        if job.record.job is None and (own := [row for row in listed if _names_record(job, [row])]):
             with contextlib.suppress(HvdlaunchError):
-                job.confirm(next(iter(found[-1].values())).job)
-    return found
+                job.confirm(own[0].job, job.record.cluster)
+    return [{row.task: row for row in by_id.get(job.record.job, ()) if _is_of(job, row)} for job in jobs]
+
+
+def _names_record(job: Stored, rows: Iterable[SlurmJob]) -> bool:
+    return any(
+        (store.folder_named_in(row.script) or job.folder.parent).name == job.folder.name for row in rows
+    )
+
+
+def _is_of(job: Stored, row: SlurmJob) -> bool:
+    """For a row with the job's id."""
+    record = job.record
+    if record.script is None and store.folder_named_in(row.script):
+        return _names_record(job, [row])
+    # It was queued by hand, without a record, or through a site's wrapper that copies the script.
+    alike = row.folder == record.workdir and (row.name == record.name or redact(row.script) == record.script)
+    by_hand = record.script and job.folder != store.NOWHERE
+    return alike and not (by_hand and job.precedes(row))

@@ -10,6 +10,7 @@ from hvdlaunch.util.console import warn
 from hvdlaunch.workflows.following.status import (
     Rows,
     ask_slurm,
+    elsewhere,
     may_have_more_tasks,
     task_status,
     tasks_of,
@@ -73,7 +74,10 @@ class _Follower:
 
     def _ask(self) -> None:
         try:
-            self._rows, self._answering = ask_slurm([self._job])[0], True
+            self._rows = ask_slurm([self._job])[0]
+            if self._rows is None:
+                raise NoAnswer(f"only its record can be followed from here: it is {elsewhere(self._job)}")
+            self._answering = True
         except NoAnswer as error:
             if self._answering:
                 warn(f"{error.message}; still waiting for job {self._job.label}")

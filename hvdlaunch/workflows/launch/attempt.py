@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from hvdlaunch.jobs import retry
+from hvdlaunch.jobs.attempt_files import own_files
 from hvdlaunch.jobs.retry import Ending
 from hvdlaunch.model.findings import Finding
 from hvdlaunch.model.order import Outcome
+from hvdlaunch.model.signals import ENDING
 from hvdlaunch.model.spec import JobSpec
-from hvdlaunch.supervise.signals import ENDING, Interrupted
+from hvdlaunch.supervise.signals import Interrupted
 from hvdlaunch.supervise.watcher import Watcher
 from hvdlaunch.supervise.watchers.diagnosis import DiagnosisWatcher
 from hvdlaunch.supervise.watchers.recovery import WARNING, RecoveryWatcher
@@ -41,8 +43,7 @@ def run_attempt(spec: JobSpec, start: "Callable[[Attempt], Outcome]") -> int:
         if not attempt.refused(error):
             raise
         return error.status
-    attempt.ended(outcome)
-    return outcome.status
+    return attempt.ended(outcome)
 
 
 class Attempt(Watcher):
@@ -77,6 +78,10 @@ class Attempt(Watcher):
 
     def watchers(self, session: Session) -> list[Watcher]:
         self._session = session
+        if self._job:
+            session.spec, session.env = own_files(
+                session.spec, session.env, self._job.task, self._job.attempt, self._spec.draft is not None
+            )
         if folder := self._recorder and self._recorder.folder:
             session.spec = msgspec.structs.replace(session.spec, record=folder)
         usual = job_watchers(session)
@@ -113,7 +118,8 @@ class Attempt(Watcher):
         ending = Ending(error.status, terminated=isinstance(error, Interrupted), bad_nodes=bad_nodes)
         return self._finish(ending, str(error), lambda: say(f"hvdlaunch: error: {error}"))
 
-    def ended(self, outcome: Outcome) -> None:
+    def ended(self, outcome: Outcome) -> int:
+        """Returns the status to exit with."""
         self._over = True
         diagnosis = self._diagnosis and self._diagnosis.diagnosis
         bad_nodes = self._watcher.dead_nodes if self._watcher else ()
@@ -129,6 +135,11 @@ class Attempt(Watcher):
         )
         reason = diagnosis.title if diagnosis and diagnosis.cause else ""
         self._finish(ending, _in_words(outcome, reason), lambda: None)
+        return self._status(ending)
+
+    def _status(self, ending: Ending) -> int:
+        """Work that was saved and never finished is no success, or `afterok` jobs would start on it."""
+        return ending.status or (retry.TRY_AGAIN if self._recovery and self._recovery.unfinished else 0)
 
     def _finish(self, ending: Ending, reason: str, before_requeue: Callable[[], None]) -> bool:
         if not (self._recovery and self._recorder):
@@ -137,7 +148,9 @@ class Attempt(Watcher):
             self._recorder.save_lock(self._session)
         refused = not self._started and ending.status == REFUSED
         requeued = self._recovery.conclude(ending, reason, before_requeue)
-        self._recorder.close_at_exit(status=ending.status, refused=refused, terminated=ending.terminated)
+        self._recorder.close_at_exit(
+            status=self._status(ending), refused=refused, terminated=ending.terminated
+        )
         return requeued
 
     def _catch_warning(self) -> None:

@@ -11,16 +11,18 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import msgspec
 
 from hvdlaunch import __version__
+from hvdlaunch.backends.slurm import control
+from hvdlaunch.backends.slurm.queue import NoAnswer, SlurmJob, queued
 from hvdlaunch.jobs import store
-from hvdlaunch.jobs.record import RECORD_VERSION, Record, Run
+from hvdlaunch.jobs.record import RECORD_VERSION, Run, record_of
 from hvdlaunch.jobs.store import Stored
 from hvdlaunch.model.lock import RAN_WITH_NAME
 from hvdlaunch.model.spec import JobSpec
 from hvdlaunch.util.console import warn
 from hvdlaunch.util.errors import HvdlaunchError
+from hvdlaunch.util.secrets import redact
 
 if TYPE_CHECKING:
-    from hvdlaunch.backends.slurm.queue import SlurmJob
     from hvdlaunch.workflows.launch.session import Session
 
 PATIENCE_SECONDS = 10  # with a file system that hangs
@@ -39,13 +41,9 @@ class BatchJob(NamedTuple):
         """An array's last task has the array's own id, which would name all of its tasks."""
         return self.job if self.task is None else f"{self.job}_{self.task}"
 
-    def row(self, timeout: float = PATIENCE_SECONDS) -> "SlurmJob | None":
-        from hvdlaunch.backends.slurm.queue import NoAnswer, queued
-
-        try:
-            return next((row for row in queued(self.label, timeout=timeout) if row.task == self.task), None)
-        except NoAnswer:
-            return None
+    def row(self) -> SlurmJob | None:
+        """Raises NoAnswer."""
+        return next((row for row in queued(self.label) if row.task == self.task), None)
 
 
 def batch_job() -> BatchJob | None:
@@ -80,6 +78,8 @@ class Recorder:
         return str(self._stored.own_folder) if self._stored else None
 
     def note(self, **changes: Any) -> None:
+        if "reason" in changes:
+            changes["reason"] = redact(changes["reason"])
         self._run = msgspec.structs.replace(self._run, **changes)
         self._later(lambda stored: stored.save(self._name, self._run))
 
@@ -117,6 +117,8 @@ class Recorder:
             try:
                 if stored := self._open():
                     write(stored)
+            except NoAnswer:
+                pass  # the next write asks again, and holds all that this one did
             except Exception as error:
                 if not self._warned:
                     warn(f"the job goes on without its record: {getattr(error, 'message', repr(error))}")
@@ -128,8 +130,8 @@ class Recorder:
 
     def _open(self) -> Stored | None:
         if not self._opened:
-            self._opened = True
             found = self._as_told() or self._by_slurm()
+            self._opened = True
             # A `run` in a set-up line is not the job.
             if found and (self._spec.draft or found.record.kind != "program"):
                 self._stored = found.for_task(self._job.task)
@@ -148,23 +150,15 @@ class Recorder:
         row = self._job.row()
         if row is None:
             return None
-        if folder := store.folder_named_in(row.script):
-            if found := store.load(folder):
-                return found
+        folder = store.folder_named_in(row.script)
+        if folder and not folder.is_dir():
             raise HvdlaunchError(f"{folder} is not on this node; set HVDLAUNCH_RECORDS to a shared folder")
-        record = Record(
-            RECORD_VERSION,
-            __version__,
-            "program" if self._spec.draft else "script",
-            row.name,
-            row.script,
-            row.folder,
-            self._run.started,
-            row.job,
-            output=row.output,
-            error=row.error,
-            array=row.task is not None,
-            sweep=self._spec.sweep,
-            script=row.script,
+        record = msgspec.structs.replace(
+            record_of(row),
+            kind="program" if self._spec.draft else "script",
+            sweep=self._spec.sweep and self._spec.sweep.public(),
         )
-        return store.adopt(record)
+        found = folder and (store.load(folder) or Stored(folder, record))
+        if found and found.record.job in (None, row.job):  # else a recorded script was queued again by hand
+            return found
+        return store.adopt(msgspec.structs.replace(record, origin=control.identity()), row)

@@ -1,10 +1,14 @@
 """Requeueing the batch job that we are in, within its budget."""
 
+import contextlib
 import math
 import threading
 import time
 from collections.abc import Callable, Collection
+from typing import TypeVar
 
+from hvdlaunch.backends.slurm import control
+from hvdlaunch.backends.slurm.queue import NoAnswer
 from hvdlaunch.jobs import retry
 from hvdlaunch.jobs.record import Cause
 from hvdlaunch.jobs.retry import Ending
@@ -12,9 +16,13 @@ from hvdlaunch.model.spec import JobSpec
 from hvdlaunch.util.console import count, remark, warn
 from hvdlaunch.util.errors import HvdlaunchError, LaunchError
 from hvdlaunch.util.hostlist import fold
+from hvdlaunch.util.units import time_in_words
 from hvdlaunch.workflows.launch.recording import BatchJob, Recorder
 
+T = TypeVar("T")
+
 _TERM_SECONDS = 10
+_PATIENCE_AFTER_TERM_SECONDS = 60  # if Slurm sent it, SIGKILL comes sooner
 _ASK_AGAIN_SECONDS = 30
 _IN_WORDS = {
     "time limit": "its time ran out",
@@ -37,7 +45,9 @@ class Recovery:
         self._clock: threading.Thread | None = None
         self._early: threading.Thread | None = None
         self._requeued: bool | None = None  # None until that is decided
+        self.unfinished = False  # the ranks stopped at our warning, and there is no other attempt
         self._slurm_requeued = False
+        self._give_up_at: float | None = None  # set once the controller has failed to answer
 
     def begin(self) -> None:
         """Slurm requeues by itself when a node dies, so the budget is checked here as well."""
@@ -65,7 +75,7 @@ class Recovery:
         """SIGKILL may come before the ranks have ended, so this cannot wait for them."""
 
         def decide() -> None:
-            if cause := self._ask_slurm():
+            if cause := self._ask_slurm(patiently=bool(self.retries)):
                 self._decide(cause, "", ())
 
         self.got_term.set()
@@ -79,20 +89,53 @@ class Recovery:
             self._early.join()
         if self._requeued is not None:
             return False
-        unclear = ending.terminated or (ending.status and (self.retries or not ending.is_bug)) or ending.saved
-        by_slurm = self._ask_slurm() if unclear else ""
         if ending.saved:
             self._read_earlier()
+        unclear = ending.terminated or (ending.status and (self.retries or not ending.is_bug)) or ending.saved
+        own_cause = retry.cause_of(ending, "", self._spec, self._recorder.earlier)
+        by_slurm = self._ask_slurm(bool(self.retries) and own_cause in retry.RETRIED) if unclear else ""
         cause = retry.cause_of(ending, by_slurm, self._spec, self._recorder.earlier)
         if cause == "bad node" and ending.bad_nodes and fold(ending.bad_nodes) not in reason:
             reason = f"{fold(ending.bad_nodes)} failed: {reason}"
         ours = self._decide(cause, reason, ending.bad_nodes if cause == "bad node" else (), before_requeue)
-        if ours and self._spec.draft is None:
+        self.unfinished = own_cause == "time limit" and not self._requeued
+        if self._spec.draft is None and ((ours and self._requeued) or self._end_unfinished_script()):
             self.got_term.wait(_TERM_SECONDS)  # or the script would go on to its next line
         return ours
 
-    def _ask_slurm(self) -> Cause:
-        row = self._job.row()
+    def _end_unfinished_script(self) -> bool:
+        """Unwarned, it would have met its time limit here. Its later lines would make it a success."""
+        if not self.unfinished:
+            return False
+        remark("cancelling the job, since its program stopped at the warning and has not finished")
+        try:
+            self._patiently(lambda: control.cancel([self._job.label]))
+        except HvdlaunchError as error:
+            warn(f"the job script goes on: {error.message}")
+            return False
+        return True
+
+    def _patiently(self, ask: Callable[[], T]) -> T:
+        """Outlasts a controller that is down, since the job would lose its next attempt."""
+        seconds = self._spec.settings.recovery.controller_timeout
+        while True:
+            try:
+                return ask()
+            except NoAnswer as error:
+                if self._give_up_at is None:
+                    self._give_up_at = time.monotonic() + seconds
+                    remark(f"{error.message}; waiting up to {time_in_words(seconds)} for it")
+                if self.got_term.is_set():
+                    self._give_up_at = min(self._give_up_at, time.monotonic() + _PATIENCE_AFTER_TERM_SECONDS)
+                if time.monotonic() >= self._give_up_at:
+                    raise
+            time.sleep(control.PAUSE_SECONDS)
+
+    def _ask_slurm(self, patiently: bool) -> Cause:
+        try:
+            row = self._patiently(self._job.row) if patiently else self._job.row()
+        except NoAnswer:
+            return ""
         self._slurm_requeued = bool(row and row.restarts >= self._job.attempt)
         return retry.slurms_cause(row, self._job.attempt)
 
@@ -119,14 +162,12 @@ class Recovery:
 
     def _check_retry(self, cause: Cause, bad_nodes: Collection[str]) -> frozenset[str]:
         """Returns all the nodes to exclude, or raises why there can be no other attempt."""
-        from hvdlaunch.backends.slurm import control
-
         free = cause == "preemption" and not self._spec.settings.recovery.count_preemptions
         if not free and self._used() >= self.retries:
             raise HvdlaunchError(retry.spent(self._spec, self._recorder.earlier))
         if not bad_nodes:
             return frozenset()
-        place = control.placement(self._job.label)
+        place = self._patiently(lambda: control.placement(self._job.label))
         excluded = place.excluded.union(bad_nodes)
         if required := place.required.intersection(bad_nodes):
             raise HvdlaunchError(f"the job asks for {fold(required)} by name")
@@ -137,12 +178,21 @@ class Recovery:
         return excluded
 
     def _requeue(self, excluded: Collection[str]) -> None:
-        from hvdlaunch.backends.slurm import control
+        def again() -> None:
+            """A request that got no answer may have been carried out, or the job been cancelled since."""
+            row = self._job.row()
+            if retry.slurms_cause(row, self._job.attempt) == "cancel":
+                raise HvdlaunchError(_IN_WORDS["cancel"])
+            if not (row and row.restarts >= self._job.attempt):
+                control.requeue(self._job.label)
 
-        control.requeue(self._job.label)
+        try:
+            control.requeue(self._job.label)
+        except NoAnswer:
+            self._patiently(again)
         try:
             if excluded:
-                control.set_excluded(self._job.label, excluded)
+                self._patiently(lambda: control.set_excluded(self._job.label, excluded))
         except HvdlaunchError as error:
             warn(f"the next attempt may get {fold(excluded)} again: {error.message}")
 
@@ -157,19 +207,21 @@ class Recovery:
 
     def _keep_time(self) -> None:
         """For a user's script, whose shell would die of Slurm's own warning."""
-        while not self.warned:
-            row = self._job.row()
-            if row is None:
-                time.sleep(_ASK_AGAIN_SECONDS)
-                continue
-            if row.seconds_left is None:
+        due = math.inf
+        while True:
+            row = None
+            with contextlib.suppress(NoAnswer):  # the last answer then stands
+                row = self._job.row()
+            if row and row.seconds_left is None:
                 return
-            limit = time.time() - (row.started or -math.inf) + row.seconds_left
-            spare = row.seconds_left - retry.warning_seconds(self._spec, limit)
+            if row and row.seconds_left is not None:
+                limit = time.time() - (row.started or -math.inf) + row.seconds_left
+                due = time.monotonic() + row.seconds_left - retry.warning_seconds(self._spec, limit)
+            spare = due - time.monotonic()
             if spare < 1:
                 self.warned = True
-            else:
-                time.sleep(spare)  # and ask again, since the limit may have been raised
+                return
+            time.sleep(spare if row else min(spare, _ASK_AGAIN_SECONDS))  # the limit may have been raised
 
 
 def _first(text: str) -> str:

@@ -31,6 +31,7 @@ def slurm(tmp_path, monkeypatch):
 
     command("sbatch", "echo 7")
     command("squeue", "true")
+    command("scontrol", "echo ClusterName = ${CLUSTER:-home}")
     command("sacct", "echo Slurm accounting storage is disabled >&2; exit 1")
     return command
 
@@ -104,8 +105,9 @@ def test_exit_codes_of_old_and_new_squeue(code, status):
         "o",
         "e",
         "s",
+        "1",
     ]
-    (row,) = parse_queue("a banner\n" + "".join(f"{cell}@|@" for cell in cells) + "\n")
+    (row,) = parse_queue("a banner\n" + "".join(f"{cell}@|@" for cell in cells) + "\n", "@|@")
     assert (row.status, row.reason, row.script) == (status, "a|b", "s")
 
 

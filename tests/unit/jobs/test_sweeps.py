@@ -74,7 +74,8 @@ def test_any_file_gives_whole_trials_or_a_message(text):
 @given(st.lists(st.text('ab ,"$={}', min_size=1).map(str.strip).filter(bool), min_size=1, unique=True))
 def test_quoted_values_reach_the_program_as_they_are(values):
     line = io.StringIO()
-    csv.writer(line, lineterminator="").writerow(values)
+    quoting = csv.QUOTE_ALL if "{" in "".join(values) else csv.QUOTE_MINIMAL
+    csv.writer(line, lineterminator="", quoting=quoting).writerow(values)
     sweep = parse_axis(f"a={line.getvalue()}")
     assert [trial_command(sweep, n, ["x"]) for n in range(len(values))] == [["x", "--a", v] for v in values]
 
