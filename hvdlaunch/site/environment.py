@@ -32,10 +32,12 @@ _PIP_OVERRIDES = {"PIP_USER": "0", "PIP_NO_DEPS": "0", "PIP_DISABLE_PIP_VERSION_
 _PIP_PLACES = ("PIP_TARGET", "PIP_PREFIX", "PIP_ROOT", "PIP_PYTHON")
 
 
-def run_step(argv: list[str | Path], failure: str, fix: str, env: dict[str, str] = BARE_ENV) -> str:
+def run_step(
+    argv: list[str | Path], failure: str, fix: str, env: dict[str, str] = BARE_ENV, stdin: str = ""
+) -> str:
     try:
         done = subprocess.run(
-            argv, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True,
+            argv, env=env, input=stdin, capture_output=True, text=True,
             errors="replace", timeout=STEP_TIMEOUT,
         )  # fmt: skip
     except (OSError, subprocess.TimeoutExpired) as error:
@@ -85,7 +87,8 @@ def create(folder: Path, python: Path, source: Source, wheels: Path | None, plot
     offline = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": wheels.absolute().as_uri()} if wheels else {}
     install, fix = [*pip, "install", "--compile"], _pip_fix(wheels, python)
     # Not `hvdlaunch[plot] @ URL`, which the pip of older Pythons refuses for git+file URLs.
-    run_step([*install, "--", source.url], "pip failed", fix, env | offline)
+    # The URL may hold a password, and a command line is public.
+    run_step([*install, "--requirement=/dev/stdin"], "pip failed", fix, env | offline, source.url)
     if "hvdlaunch" not in _packages(folder):
         raise InputError(f"--from {source.shown} is some other package", "name a copy of hvdlaunch")
     if plots:
