@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 
 import msgspec
 
@@ -82,7 +81,7 @@ def restore_or_relock(spec: JobSpec, python: str | None, nodes: int = 0) -> str:
 
 def _lock_option(spec: JobSpec) -> list[str]:
     """Left out for the lock that is found anyway, and for the site's, which a lock of your own replaces."""
-    usual = (None, spec.settings.site.lock, str(find_upwards(LOCK_NAME, Path.cwd())))
+    usual = (None, spec.settings.site.lock, str(find_upwards(LOCK_NAME)))
     return [] if spec.lock_path in usual else ["--lock", str(spec.lock_path)]
 
 

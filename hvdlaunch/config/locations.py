@@ -15,4 +15,4 @@ def user_folder() -> Path:
 
 
 def project_file() -> Path | None:
-    return find_upwards("hvdlaunch.yaml", Path.cwd())
+    return find_upwards("hvdlaunch.yaml")

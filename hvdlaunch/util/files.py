@@ -199,8 +199,12 @@ def _write_all(file: io.RawIOBase, data: bytes) -> None:
     os.fsync(file.fileno())
 
 
-def find_upwards(name: str, start: Path) -> Path | None:
+def find_upwards(name: str, start: Path | None = None) -> Path | None:
     """The nearest file of this name in `start` or above it, unless a stranger could have planted it."""
+    try:
+        start = start or Path.cwd()
+    except OSError:  # the working directory has been deleted
+        return None
     for folder in (start, *start.parents):
         with contextlib.suppress(OSError):
             candidate = folder / name

@@ -15,7 +15,7 @@ def find_lock(spec: JobSpec, path: str | None = None) -> Path | None:
     if path:
         return Path(os.path.abspath(os.path.expanduser(path)))
     site = spec.settings.site.lock
-    return find_upwards(LOCK_NAME, Path.cwd()) or (Path(site) if site else None)
+    return find_upwards(LOCK_NAME) or (Path(site) if site else None)
 
 
 def attach_lock(spec: JobSpec, path: str | None = None, disabled: bool = False) -> JobSpec:

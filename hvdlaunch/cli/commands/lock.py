@@ -57,7 +57,7 @@ def _path(args: argparse.Namespace, spec: JobSpec) -> Path:
     if args.diff:
         return find_lock(spec, args.lock) or Path(LOCK_NAME)
     # The lock that jobs read here, unless that is the site's.
-    found = find_upwards(LOCK_NAME, Path.cwd())
+    found = find_upwards(LOCK_NAME)
     above = found if found and found.parent != Path.cwd() else None
     path = Path(os.path.expanduser(args.lock or above or LOCK_NAME))
     if path.is_dir() or not path.parent.is_dir():

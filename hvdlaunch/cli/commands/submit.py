@@ -121,9 +121,7 @@ def _wait(job: api.Job) -> int:
     except KeyboardInterrupt:
         remark(f"job {job.id} goes on; `hvdlaunch cancel {job.id}` ends it")
         raise
-    if status.succeeded and status.runs and status.runs[-1].cause:
-        remark(f"warning: job {job.id} may be unfinished: {status.runs[-1].reason}")
-    elif not status.succeeded:
+    if not status.succeeded:
         from hvdlaunch.workflows.following.failure_report import failure_report
 
         remark("\n".join(failure_report(status)))

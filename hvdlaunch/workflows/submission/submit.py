@@ -11,7 +11,7 @@ import msgspec
 from hvdlaunch import __version__
 from hvdlaunch.backends.slurm import sbatch
 from hvdlaunch.jobs import store
-from hvdlaunch.jobs.log_files import expand, user_name
+from hvdlaunch.jobs.log_files import expand, keeping_log, user_name
 from hvdlaunch.jobs.record import RECORD_VERSION, Record
 from hvdlaunch.jobs.store import Stored
 from hvdlaunch.model.plan import Plan
@@ -53,7 +53,7 @@ def _queue(plan: Plan, stored: Stored, recorded: str) -> None:
     told = {store.FOLDER_VARIABLE: str(stored.folder)}
     try:
         with _whole_script(stored.folder / store.SCRIPT_NAME, recorded, plan.script) as file:
-            job, _, cluster = sbatch.queue(plan, file, told).partition(";")
+            job, _, cluster = sbatch.queue(keeping_log(plan, stored.record), file, told).partition(";")
     except sbatch.Unconfirmed as error:
         unconfirmed.settle(plan, stored, error)
         return
