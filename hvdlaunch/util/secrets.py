@@ -42,6 +42,9 @@ _NAMED_VALUES = (
     rf"""(?<![\w-])(?:-g?env |(?=-))(?P<name>{_NAME})(?:(?:[ \t]|\\\n)+|["'],\s*)(?!["']?-|\\\n){_VALUE}""",
 )
 _REFERENCE = r"\$\(.*|\$\{?[A-Za-z_]\w*(\}|[?+].*)?"  # the shell fills these in
+_ESCAPED_PUNCTUATION = (
+    r"(?:(?<=\\)(?:u[0-9a-f]{4}|x[0-9a-f]{2}|[nrtbf])|(?<=%)[0-9A-F]{2}|[^A-Za-z0-9]){1,200}"
+)
 _KNOWN_SHAPES = (
     r"://[^/\s:@]{0,200}:(?![0-9]+/)(?P<password>[^/\s]{1,500}|[^\s@\"']{1,500})@(?!sha256:)"
     r"|(?<=://)[\w-]{32,500}(?=@)"
@@ -61,7 +64,7 @@ def is_secret(name: str, value: str = "") -> bool:
 def redact(text: str, environment: Mapping[str, str] = {}, known: Iterable[str] = ()) -> str:
     """Also removes the secret values of `environment`, and those `known`, however they are quoted."""
     values = {value for value in (*known, *secret_values(environment)) if len(value) >= MIN_SECRET_LENGTH}
-    spans = [match.span() for value in values for match in re.finditer(_spellings(value), text)]
+    spans = [span for value in values for span in _places(value, text)]
     return _without(text, [*spans, *_spans(text)])
 
 
@@ -163,20 +166,22 @@ def _value_starts(words: Sequence[str]) -> Iterator[int | None]:
             yield 0
             continue
         start = 0
-        while match := re.compile(r"[+\w.-]+=(?=[\s\S])").match(word, start):  # as in --env=HF_TOKEN=x
+        while match := re.compile(r"[+\w.-]+=(?=[\s\S])").match(word, start, 500):  # as in --env=HF_TOKEN=x
             start = match.end()
             if _is_named_secret(match[0][:-1], word[start:]):
                 break
         yield start if match else None
 
 
-def _spellings(value: str) -> str:
-    """A pattern for the value as it is, and as the shell, JSON or a URL would escape its punctuation."""
+def _places(value: str, text: str) -> list[tuple[int, int]]:
+    """Of the value as it is, and as the shell, JSON or a URL would escape its punctuation."""
     runs = re.findall(r"[A-Za-z0-9]+", value)
-    if runs == [value] or not MIN_SECRET_LENGTH <= sum(map(len, runs)) <= 500:
-        return re.escape(value)
-    gap = r"(?:(?<=\\)(?:u[0-9a-f]{4}|x[0-9a-f]{2}|[nrtbf])|(?<=%)[0-9A-F]{2}|[^A-Za-z0-9]){1,200}"
-    return f"{re.escape(value)}|{gap.join(runs)}"
+    if not all(run in text for run in runs):  # which spares compiling a pattern
+        return []
+    spellings = [re.escape(value)]
+    if MIN_SECRET_LENGTH <= sum(map(len, runs)) <= 500:
+        spellings.append(_ESCAPED_PUNCTUATION.join(runs))
+    return [match.span() for match in re.finditer("|".join(spellings), text)]
 
 
 def _without(text: str, spans: Iterable[tuple[int, int]]) -> str:
