@@ -27,7 +27,7 @@ def ended(number, _):
     os._exit(128 + number)
 signal.signal(signal.SIGTERM, ended)
 signal.signal(signal.SIGINT, ended)
-subprocess.Popen(["sleep", "600"], start_new_session=True)
+subprocess.Popen(["sleep", "600"])
 open(f"ready-{{seen['rank']}}", "w").close()
 time.sleep(600)
 """

@@ -1,0 +1,4 @@
+#!/bin/bash
+# A wrapper that cleans up after its program.
+trap 'echo cleaned up' EXIT
+"$@"
