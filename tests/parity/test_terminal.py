@@ -23,9 +23,9 @@ BARE_AND_OURS = [
 
 @pytest.fixture
 def shell(cluster):
-    salloc = ["on", "login", "salloc", "-N2", "--ntasks-per-node=1", "bash", "--norc", "-i"]
-    env = os.environ | cluster.env | {"PS1": "$ ", "TERM": "dumb"}
-    terminal = pexpect.spawn(str(TESTBED / "cluster"), salloc, env=env, timeout=90, encoding="utf-8")
+    salloc = ["on", "login", "salloc", "-N2", "--ntasks-per-node=1", "env", "PS1=$ ", "bash", "--norc", "-i"]
+    env = os.environ | cluster.env | {"TERM": "dumb"}
+    terminal = pexpect.spawn(str(TESTBED / "cluster"), salloc, env=env, timeout=60, encoding="utf-8")
     terminal.expect_exact("$ ")
     yield terminal
     terminal.close(force=True)
