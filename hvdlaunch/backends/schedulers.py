@@ -5,12 +5,14 @@ import shlex
 from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
+import msgspec
+
 from hvdlaunch.backends.slurm import allocation as slurm
 from hvdlaunch.model.data import Data
 from hvdlaunch.model.layout import Host, merged
 from hvdlaunch.model.settings import Settings
 from hvdlaunch.util import hostlist
-from hvdlaunch.util.console import count
+from hvdlaunch.util.console import count, remark
 from hvdlaunch.util.errors import LaunchError
 
 # A prompt that no one sees would be a hang.
@@ -36,6 +38,15 @@ class Scheduler(Data):
         """Without Slurm: the command that runs `argv` on one host."""
         return list(argv) if host == self.here else ["ssh", *self.ssh_args, "-T", host, shlex.join(argv)]
 
+    def await_steps(self, program: str, hosts: Sequence[str], settings: Settings) -> None:
+        """Before `program` starts ranks. On several nodes, mpirun starts its daemons with srun."""
+        from hvdlaunch.backends.slurm import control  # a dry run never needs it
+
+        if self.name == "slurm" and (tuple(hosts) != (self.here,) or os.path.basename(program) == "srun"):
+            control.await_controller(
+                settings.recovery.controller_timeout, self.agents(hosts, ["true"])[0].argv
+            )
+
     def agents(self, hosts: Sequence[str], argv: Sequence[str]) -> list[Spawn]:
         if self.name != "slurm":
             return [Spawn((host,), self.on(host, [*argv, host])) for host in hosts]
@@ -47,7 +58,7 @@ class Scheduler(Data):
 
 def find_scheduler(settings: Settings, hosts: Sequence[Host], env: Mapping[str, str]) -> Scheduler:
     if allocation := slurm.present(env):
-        return _within(allocation, hosts)
+        return _despite_outage(_within(allocation, hosts), settings)
     own_name = os.uname().nodename
     own = ("localhost", "127.0.0.1", own_name, own_name.partition(".")[0])
     if all(host.name in own for host in hosts):
@@ -55,6 +66,19 @@ def find_scheduler(settings: Settings, hosts: Sequence[Host], env: Mapping[str, 
     here = next((host.name for host in hosts if host.name in own), None)
     hosts = merged(Host(here, host.slots) if here and host.name in own else host for host in hosts)
     return Scheduler("ssh", hosts, here, ssh_args=(*settings.launch.ssh_args, *SSH_OPTIONS))
+
+
+def _despite_outage(scheduler: Scheduler, settings: Settings) -> Scheduler:
+    """srun needs the controller. A job of one node needs no srun, unless it asks for that."""
+    from hvdlaunch.backends.slurm import control  # a dry run never needs it
+
+    by_srun = settings.launch.launcher == "srun" or settings.container.image
+    if by_srun or scheduler.allocated != (scheduler.here,):
+        scheduler.await_steps("srun", [host.name for host in scheduler.hosts], settings)
+    elif control.is_down():
+        remark("Slurm's controller is down, so this job of one node starts without srun")
+        return msgspec.structs.replace(scheduler, name="local", gpu_options={})
+    return scheduler
 
 
 def _within(allocation: slurm.Allocation, wanted: Sequence[Host]) -> Scheduler:

@@ -19,6 +19,7 @@ class Order(Data):
     kept: tuple[str, ...] = ()  # the user decides these, so no node may pin them
     explicit: tuple[str, ...] = ()  # the profile keys that options set
     label: bool = False  # each line of output gets its rank
+    masked: dict[str, str] = {}  # a word on the launcher's line -> the secret argument that it stands for
 
 
 class Meeting(Data):
