@@ -75,4 +75,4 @@ def test_an_attempt_outlives_its_installation(tmp_path):
         installed.rename("removed")
         said = run.communicate(timeout=60)[1]
     assert run.returncode == 1 and "Cause (cuda-oom)" in said and Path("down").exists(), said
-    assert "warning" not in said and "hvdlaunch: used" in said.lower(), said
+    assert "warning" not in said and "hvdlaunch: use of 1 node" in said, said
