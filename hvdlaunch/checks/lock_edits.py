@@ -18,7 +18,8 @@ _COMMENTED_OUT = re.compile(r"#+\s*\"?([\w.-]+)\"?:\s+(\"[^\"]*\"|'[^']*'|\S+)\s
 def comments_in(text: str) -> Comments:
     """Each belongs to the entry on its line, else to the next."""
     places = dict(_places(tree.parse(text, "")))
-    found, waiting = Comments({}, {}), []
+    found = Comments({}, {})
+    waiting: list[str] = []
     code = list(text)
     for token in yaml.scan(text, Loader=getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
         if isinstance(token, yaml.ScalarToken):  # a # in a value starts no comment

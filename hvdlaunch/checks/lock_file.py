@@ -77,7 +77,8 @@ def write_lock(path: Path, lock: Lock, comments: Comments | None = None) -> None
 
 
 def lock_text(lock: Lock, comments: Comments | None = None) -> str:
-    above, beside = map(dict, comments or Comments({}, {}))
+    comments = comments or Comments({}, {})
+    above, beside = dict(comments.above), dict(comments.beside)
     lines = [_HEADER]
 
     def add(place: Place, text: str) -> None:

@@ -113,7 +113,8 @@ def guard_secrets(plan: Plan) -> Plan:
         lines += render("secrets.sh.j2", secrets=list(plan.secrets), keep=f"export {GIVEN_PREFIX}")
     if public != plan.script_args:
         # A script that queues itself again may pass other arguments.
-        lines += f'if [ "$*" = {shell.quote(" ".join(public))} ]; then set -- {shell.join(plan.script_args)}; fi 2>/dev/null\n'
+        given, whole = shell.quote(" ".join(public)), shell.join(plan.script_args)
+        lines += f'if [ "$*" = {given} ]; then set -- {whole}; fi 2>/dev/null\n'
     head = re.match(r"(?:[ \t]*(?:#.*)?\n)*", plan.script)
     assert head
     return msgspec.structs.replace(
