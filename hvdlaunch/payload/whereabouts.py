@@ -102,6 +102,8 @@ class Notekeeper:
             except (OSError, AttributeError, LookupError, TypeError, ValueError):
                 pass  # the program matters more than its notes
 
+    find_module = find_spec  # for code that walks sys.meta_path in the old way
+
     def replace(self, owner: object, kinds: "dict[str, int]") -> None:
         if self.notes is None:
             self.attach()

@@ -142,9 +142,8 @@ def _place(stack: Sequence[Frame], frozen: bool) -> str:
     state = "stopped or stuck in the kernel, " if frozen else ""
     if not stack:
         return f"{state}whose Python stack py-spy could not read"
-    own = next(
-        (frame for frame in stack if "-packages/" not in frame[0] and "/lib/python" not in frame[0]), stack[0]
-    )
+    libraries = ("-packages/", "/lib/python", "<frozen ")
+    own = next((frame for frame in stack if not any(part in frame[0] for part in libraries)), stack[0])
     return f"{state}at {own[0]}:{own[1]} in {own[2]}"
 
 

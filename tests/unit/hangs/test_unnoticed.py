@@ -5,19 +5,27 @@ import subprocess
 import sys
 import textwrap
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
+from hvdlaunch.model.order import Order
+from hvdlaunch.model.route import Route
+from hvdlaunch.model.settings import Settings
 from hvdlaunch.model.sighting import Wait
 from hvdlaunch.node import stacks
+from hvdlaunch.node.hooking import with_hook
 from hvdlaunch.node.notes import Notes
+from hvdlaunch.node.outfit import answer_for
+from hvdlaunch.node.start import Start
+from hvdlaunch.node.state import NodeState
 from hvdlaunch.util.own_install import payload_text
 from tests.support.programs import program
 
 full = pytest.mark.full
 each_python = pytest.mark.parametrize(
     "interpreter",
-    ["own", "python313", *(pytest.param(name, marks=full) for name in ("python36", "python38", "python315"))],
+    ["python313", *(pytest.param(name, marks=full) for name in ("own", "python36", "python38", "python315"))],
     indirect=True,
 )
 
@@ -126,6 +134,7 @@ def test_a_segment_that_is_not_the_agents_is_left_alone():
     assert notes.read().latest == 0
 
 
+@full
 @each_python
 def test_a_real_hang_has_its_stack(cli, interpreter):
     sleeper = program("import time\ndef rest():\n    time.sleep(600)\nrest()\n")
@@ -142,3 +151,14 @@ def test_a_rank_is_not_asked_to_write_its_stack_into_a_file_of_its_own():
         assert not stacks.ask_for_dump(rank.pid)
         rank.communicate(b"\n")
     assert os.path.getsize("checkpoint") == 0
+
+
+def test_under_yama_a_rank_lets_its_agent_alone_read_it(monkeypatch):
+    """libc is a stand-in, since not every kernel has Yama."""
+    monkeypatch.setattr(stacks, "ptrace_scope", lambda: 1)
+    order = Order("launch", Settings(), Route("direct", "mpi"), ("here",), "lo", ("./train.sh",))
+    start = with_hook(NodeState("here"), order, Start(["./train.sh"], {}), 0)
+    with mock.patch("ctypes.CDLL") as library:
+        exec(answer_for(start, "")["prelude"], {})
+    option, tracer, *_ = library.return_value.prctl.call_args.args
+    assert (option.to_bytes(4, "big"), tracer.value) == (b"Yama", os.getpid())

@@ -93,6 +93,7 @@ def main():
     print(json.dumps(seen_at_work(map(int, sys.argv[1:]), has_gpus=True)))
 
 
+@pytest.mark.full
 def test_a_busy_gpu_is_work_but_a_kernel_that_spins_is_not(start):
     """The driver is a stand-in. A thread that waits for CUDA keeps its core busy, in one place."""
     in_cuda = "import itertools\nsum(itertools.repeat(0))"
