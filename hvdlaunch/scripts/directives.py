@@ -5,14 +5,39 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from hvdlaunch.launchers.lines.slurm_options import SBATCH
+from hvdlaunch.launchers.lines.slurm_options import SBATCH, SRUN
 from hvdlaunch.scripts.text import readable
 
-_HEADER = re.compile(r"(?:[ \t\v\f\r]*(?:#[^\n]*)?(?:\n|\Z))*")
-# sbatch also reads #PBS and #BSUB lines, and its burst buffer plugins #DW and #BB.
-_READ_BY_SLURM = re.compile(r"^(?:#!|#(?:SBATCH|SLURM|PBS|BSUB|DW|BB)).*\n", re.MULTILINE)
-_ARGUMENT = re.compile(r"""\s*((?:\\.|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|[^\s"'#\\])+)""", re.ASCII)
+MAX_GUESSES = 100  # at the spelling of unknown options
+
+_COMMAND_LINE = re.compile(r"^[ \t\v\f\r]*[^#\s]", re.MULTILINE | re.ASCII)
+# sbatch also reads #PBS and #BSUB lines, and its burst buffer plugins #DW and #BB. Two are other schedulers'.
+_READ_BY_SCHEDULER = re.compile(r"^#(?:!|SBATCH|SLURM|PBS|BSUB|DW|BB|COBALT|\$[ \t]).*\n", re.MULTILINE)
+_ARGUMENT = re.compile(
+    r"""\s*((?:\\.|"[^"\\]*(?:\\.[^"\\]*)*"|'[^'\\]*(?:\\.[^'\\]*)*'|[^\s"'#\\]+)+)""", re.ASCII
+)
 _QUOTING = re.compile(r"""\\(.)|"((?:\\.|[^"\\])*)"|'((?:\\.|[^'\\])*)'""")
+
+# Gone since Slurm 20.02 or earlier, with what stands for each now.
+_DROPPED = {
+    "workdir": "chdir", "share": "oversubscribe", "mem_bind": "mem-bind", "mincores": "cores-per-socket",
+    "minsockets": "sockets-per-node", "minthreads": "threads-per-core",
+} | dict.fromkeys(
+    ("checkpoint", "checkpoint-dir", "sicp", "geometry", "conn-type", "no-rotate", "blrts-image",
+     "cnload-image", "ioload-image", "linux-image", "mloader-image", "ramdisk-image"), "",
+)  # fmt: skip
+TASK_OPTIONS = ("ntasks", "ntasks-per-node", "ntasks-per-gpu", "ntasks-per-socket", "ntasks-per-core")
+_COUNTS = (
+    *TASK_OPTIONS, "cpus-per-task", "cpus-per-gpu", "mincpus", "sockets-per-node", "cores-per-socket",
+    "threads-per-core",
+)  # fmt: skip
+# No release of sbatch takes more than these patterns do.
+_VALUES = {
+    "nodes": (r"[\s0-9kKmM,:+-]*", "a number or a range, such as 2 or 2-4"),
+    **dict.fromkeys(_COUNTS, (r"\s*\+?[0-9]+", "a whole number")),
+    **dict.fromkeys(("mem", "mem-per-cpu", "mem-per-gpu"), (r"\s*\+?[0-9].*", "a size, such as 16G")),
+    **dict.fromkeys(("time", "time-min"), (r"(?i)[\s0-9:+-]*|infinite|unlimited", "a time, such as 2:00:00")),
+}
 
 
 @dataclass(frozen=True)
@@ -27,6 +52,7 @@ class Mistake:
     line: int
     message: str
     fix: str
+    sure: bool = False  # no plugin of a site's can make it right
 
 
 @dataclass
@@ -47,22 +73,26 @@ def whole_number(text: str | None) -> int | None:
     return int(text) if text and re.fullmatch("[0-9]{1,18}", text) else None
 
 
-def header_size(chars: str) -> int:
+def header_size(chars: str, start: int = 0) -> int:
     """Where the first command's line starts: sbatch reads no further."""
-    match = _HEADER.match(chars)
-    return match.end() if match else 0
+    match = _COMMAND_LINE.search(chars, start)
+    return match.start() if match else len(chars)
+
+
+def header_lines(chars: str) -> Iterator[tuple[int, str]]:
+    return enumerate(chars[: header_size(chars)].split("\n"), start=1)
 
 
 def end_of_directives(chars: str) -> int:
     """The first place where a command would switch no directive off."""
-    return max((match.end() for match in _READ_BY_SLURM.finditer(chars, 0, header_size(chars))), default=0)
+    return max((each.end() for each in _READ_BY_SCHEDULER.finditer(chars, 0, header_size(chars))), default=0)
 
 
 def read_directives(chars: str) -> Directives:
     directives = Directives()
     words: list[str] = []
     lines: list[int] = []
-    for number, line in enumerate(chars[: header_size(chars)].split("\n"), start=1):
+    for number, line in header_lines(chars):
         if line.startswith("#SBATCH"):
             for word in _arguments(line.removeprefix("#SBATCH"), number, directives.mistakes):
                 if word.lower() in ("hetjob", "packjob"):
@@ -71,6 +101,7 @@ def read_directives(chars: str) -> Directives:
                     words.append(word)
                     lines.append(number)
     _read_options(words, lines, directives)
+    directives.mistakes += filter(None, map(_wrong_value, directives.found))
     return directives
 
 
@@ -85,6 +116,7 @@ def _arguments(text: str, line: int, mistakes: list[Mistake]) -> Iterator[str]:
 
 def _read_options(words: list[str], lines: list[int], directives: Directives) -> None:
     index, may_be_value = 0, False  # after an option that one of the site's plugins adds
+    guesses = 0
     while index < len(words):
         word, line = words[index], lines[index]
         if not word.startswith("-") or not word.strip("-"):
@@ -95,13 +127,34 @@ def _read_options(words: list[str], lines: list[int], directives: Directives) ->
             continue
         options = SBATCH.read(words, index)
         directives.found += [Directive(option.name, option.value, line) for option in options]
-        if not options[0].known and (guess := _misspelt(options[0].name)):
-            message = f"sbatch has no option {readable(word.partition('=')[0])}"
-            directives.mistakes.append(Mistake(line, message, f"did you mean --{guess}?"))
+        guesses += not options[0].known
+        if (
+            not options[0].known
+            and guesses <= MAX_GUESSES
+            and (wrong := _wrong_option(word.partition("=")[0]))
+        ):
+            directives.mistakes.append(Mistake(line, *wrong))
         index, may_be_value = index + len(options[0].words), not (options[0].known or options[0].values)
 
 
-def _misspelt(name: str) -> str | None:
-    """Sites add options of their own, so only a near miss counts."""
-    matches = difflib.get_close_matches(name.lower(), SBATCH.spellings, n=1, cutoff=0.88)
-    return matches[0] if matches and len(name) > 3 else None
+def _wrong_option(option: str) -> tuple[str, str] | None:
+    """Sites add options of their own, so only a dropped one, one of srun's or a near miss counts."""
+    name = option.lstrip("-")
+    if name in _DROPPED:
+        return f"sbatch has dropped {option}", f"write --{_DROPPED[name]}" if _DROPPED[name] else "remove it"
+    if len(name) <= 2:
+        return None
+    if name in SRUN.spellings and option.startswith("--"):
+        return f"{option} is an option of srun alone", "move it to the srun line"
+    matches = difflib.get_close_matches(name[:40].lower(), SBATCH.spellings, n=1, cutoff=0.88)
+    if matches and len(name) > 3:
+        return f"sbatch has no option {readable(option)}", f"did you mean --{matches[0]}?"
+    return None
+
+
+def _wrong_value(directive: Directive) -> Mistake | None:
+    pattern, wanted = _VALUES.get(directive.name, ("(?s).*", ""))
+    if re.fullmatch(pattern, directive.value):
+        return None
+    message = f"{readable(directive.value[:60])!r} is no value for --{directive.name}"
+    return Mistake(directive.line, message, f"write {wanted}", sure=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from hvdlaunch.scripts.text import Text, unquoted
 
-_REST_OF_LINE = re.compile(r"""(?:\\.|"(?:\\.|[^"\\])*"|'[^']*'|(?<=\s)#[^\n]*|[^\n])*\n""", re.DOTALL)
+_REST_OF_LINE = re.compile(r"""(?:\\.|"(?:\\.|[^"\\])*"|'[^']*'|(?<=\s)#[^\n]*|[^\n])*\n?""", re.DOTALL)
 _DELIMITER = re.compile(r"""(?:\\.|"[^"\n]*"|'[^'\n]*'|[^\s;&|<>()])+""")
 _IN_BODY = re.compile(r"\\.|`(?:\\.|[^`\\])*`|\$\(", re.DOTALL)
 _IN_SUBSTITUTION = re.compile(r"""\\.|"(?:\\.|[^"\\])*"|'[^']*'|[()]""", re.DOTALL)
@@ -23,7 +23,7 @@ class Heredoc:
         """`start` is where the delimiter stands, after the << operator."""
         delimiter = _DELIMITER.match(chars, start)
         rest = _REST_OF_LINE.match(chars, delimiter.end()) if delimiter else None
-        if delimiter is None or rest is None:
+        if delimiter is None or rest is None or not rest[0].endswith("\n"):
             return cls(range(len(chars), len(chars)), literal=True, strips_tabs=False)
         word = re.sub(r"['\"\\]", "", delimiter[0])
         strips_tabs = chars[max(start - 80, 0) : start].rstrip().endswith("<<-")

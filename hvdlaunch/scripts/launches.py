@@ -1,20 +1,24 @@
 """Finding each launch of a script, and each place that may hold one that we cannot wrap."""
 
 import re
+from collections import ChainMap
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from hvdlaunch.launchers.lines.carriers import command_start, shell_operand
+from hvdlaunch.launchers.lines.carriers import command_start, is_line, shell_operand
 from hvdlaunch.launchers.lines.names import (
     CONTAINER_ENGINES,
     LAUNCHER_WORD,
     base_name,
     is_python,
+    launcher_in,
     launcher_of,
     other_launcher,
 )
-from hvdlaunch.launchers.lines.steps import HOUSEKEEPING
+from hvdlaunch.launchers.lines.split import split_text
+from hvdlaunch.launchers.lines.steps import HOUSEKEEPING, is_housekeeping
 from hvdlaunch.scripts.misses import Miss, Reason
+from hvdlaunch.scripts.schedulers import OWN_LAUNCHERS
 from hvdlaunch.scripts.source import foreign_language
 from hvdlaunch.scripts.streams import Streams, file_run_by, own_argv
 from hvdlaunch.scripts.syntax import Command, Syntax, Word
@@ -22,6 +26,8 @@ from hvdlaunch.scripts.text import Text, joined
 from hvdlaunch.scripts.variables import NAME, Variables, value_pattern
 
 MAX_NESTING = 8  # of code in strings and here-documents
+MAX_LAUNCHES = 10_000
+_COST_OF_A_TEXT = 1000  # however short, in characters
 
 _LAUNCHER_VARIABLE = re.compile(
     r"\$\{(\w*_)?(MPI_?(RUN|EXEC)|SRUN|HOROVODRUN|TORCHRUN|LAUNCH(ER)?)(_?CMD)?\}", re.I
@@ -35,7 +41,7 @@ _ONLY_NAMES = HOUSEKEEPING | {
 _SHELL_ONLY = {"exec", "command", "eval", "source", ".", "cd", "export", "exit", "return", "wait", ":"}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Launch:
     code: Text
     start: int  # where the prefix goes
@@ -45,6 +51,26 @@ class Launch:
     nested: bool = False  # in a string or here-document
     wrapped: bool = False
     job: Text | None = None  # the here-document that it is in, if that is a job of its own
+    conditional: bool = False  # the script may never come to it
+    input: Text | None = None  # its here-document
+
+    @property
+    def last_line(self) -> int:
+        if self.input and self.input.chars:
+            return self.input.line_number(len(self.input.chars) - 1)
+        return self.code.line_number(max(self.words[-1].end - 1, self.start))
+
+    @property
+    def feeds_set_up(self) -> bool:
+        """As in `srun bash <<END` with only mkdir. `run` cannot see that text, so it gets no prefix."""
+        if self.input is None or self.wrapped or self.computed:
+            return False
+        line = split_text([word.pattern for word in self.words])
+        if line is None or line.doubt or len(line.parts) > 1:
+            return False
+        program = line.program[command_start(line.program) :]
+        code = re.sub(r"(?m)^[ \t]*#.*|\\\n", "", self.input.chars)
+        return shell_operand(program) == (len(program), False) and is_housekeeping(["sh", "-c", code])
 
     @property
     def line(self) -> int:
@@ -54,6 +80,7 @@ class Launch:
 @dataclass
 class Survey:
     launches: list[Launch] = field(default_factory=list)
+    others: list[Launch] = field(default_factory=list)  # by launchers that we cannot wrap
     misses: list[Miss] = field(default_factory=list)
     scripts: list[tuple[int, str]] = field(default_factory=list)  # other files that it runs, by line
     texts: list[Syntax] = field(default_factory=list)  # the file itself, then the code within it
@@ -77,12 +104,15 @@ class _Scanner:
         self.code, self.found, self.job = code, found, job
         self.syntax = Syntax(code)
         self.depth: int = outer.depth + 1 if outer else 0
-        self.functions: set[str] = self.syntax.functions | (outer.functions if outer else set())
+        inherited = outer.functions.maps if outer else []
+        self.functions: ChainMap[str, None] = ChainMap(dict.fromkeys(self.syntax.functions), *inherited)
         self.followed: set[str] = (
             outer.followed if outer else set()
         )  # variables whose launch is accounted for
         self.opened: set[int] = outer.opened if outer else set()  # assignments that were read as code
-        self.variables: Variables = Variables(self.syntax.assignments, outer.variables if outer else None)
+        self.variables: Variables = Variables(
+            self.syntax.assignments, code.budget, outer.variables if outer else None
+        )
         self.streams = Streams(self.syntax.commands, self.variables)
         self.aliased = {
             word.partition("=")[0]
@@ -101,14 +131,14 @@ class _Scanner:
         for heredoc in self.syntax.heredocs.values():
             for text in heredoc.substituted(self.code):
                 self._scan_within(text)
-        for index in self.syntax.unparsed_launchers():
+        for index in self.syntax.unparsed_launchers:
             self._miss(index, "syntax")
         for command in self.syntax.commands:
             self._follow_input(command)
         for each in self.syntax.assignments:
             value = value_pattern(each)
             leaves = each.exported or each.name in self.syntax.exported
-            if leaves and each.name not in self.followed and any(map(launcher_of, value.split())):
+            if leaves and each.name not in self.followed and _holds_launcher(value.split()):
                 self._miss(each.start, "exported", each.name)
 
     def _own_start(self, argv: Sequence[str]) -> int:
@@ -125,17 +155,16 @@ class _Scanner:
         choices = self.variables.expand(argv[0])
         operand = shell_operand(argv)
         if _OURSELVES.fullmatch(argv[0]):
-            self._note_wrapped(words)
+            self._note_wrapped(command, words)
         elif argv[0] in self.functions and launcher_of(argv[0]) and command.words[0] is words[0]:
             pass  # the script's own function of that name, whose body gets the prefix
-        elif any(_starts_launcher(each) or _LAUNCHER_VARIABLE.fullmatch(each) for each in choices):
+        elif any(_starts_launcher(each, argv[1:8]) or _LAUNCHER_VARIABLE.fullmatch(each) for each in choices):
             self._add_launch(command, words, choices)
-        elif name := next(
-            filter(None, (other_launcher([*each.split(), *argv[1:], ""]) for each in choices)), None
-        ):
+        elif name := next(filter(None, (_other_launcher(each, argv[1:8]) for each in choices)), None):
             self._miss(words[0].start, "unknown", name)
+            self.found.others.append(self._launch(command, words))
         elif argv[0] == "eval":
-            self._scan_within(joined([word.text for word in words[1:]]))
+            self._scan_within(joined(self.code, [word.text for word in words[1:]]))
         elif argv[0] == "trap" and words[1:]:
             self._scan_within(words[1].text)
         elif operand and operand[1] and operand[0] < len(words):
@@ -152,28 +181,39 @@ class _Scanner:
 
     def _add_launch(self, command: Command, words: Sequence[Word], choices: Sequence[str]) -> None:
         head = words[0]
-        computed = not launcher_of(head.pattern) or " " in head.pattern
-        self.followed |= self.variables.sources(head.pattern)
+        computed = not (launcher_of(head.pattern) or is_python(head.pattern)) or " " in head.pattern
+        self.followed |= self.variables.new_sources(head.pattern)
         firsts = {[*each.split(), *(word.pattern for word in words[1:2]), ""][0] for each in choices}
+        own = [
+            each for each in firsts if each in self.aliased or each in self.functions or each in _SHELL_ONLY
+        ]
         if computed and self._is_reparsed(head) and not all(map(_is_one_launch, choices)):
             self._open_assignments(head.pattern)
         elif command.misparsed:
             self._miss(head.start, "syntax")
-        elif firsts & (self.aliased | self.functions | _SHELL_ONLY) and command.argv[0] != "command":
-            self._miss(head.start, "shell-only", min(firsts & (self.aliased | self.functions | _SHELL_ONLY)))
+        elif own and command.argv[0] != "command":
+            self._miss(head.start, "shell-only", min(own))
         else:
             carried = tuple(
                 each.pattern for each in command.words if each.start < head.start and "=" in each.pattern
             )
-            launch = Launch(
-                self.code, head.start, tuple(words), carried, computed, bool(self.depth), job=self.job
+            self.found.launches.append(
+                replace(self._launch(command, words), carried=carried, computed=computed)
             )
-            self.found.launches.append(launch)
             self._look_for_container(words)
+
+    def _launch(self, command: Command, words: Sequence[Word]) -> Launch:
+        if len(self.found.launches) + len(self.found.others) >= MAX_LAUNCHES:
+            raise self.code.budget.refusal(f"it has more launches than the limit of {MAX_LAUNCHES:,}")
+        nested = bool(self.depth)
+        return Launch(
+            self.code, words[0].start, tuple(words), nested=nested, job=self.job,
+            conditional=nested or command.conditional, input=command.input,
+        )  # fmt: skip
 
     def _is_reparsed(self, word: Word) -> bool:
         """Whether an outer shell puts the variable's value here, so that it is read as code."""
-        dollar = self.code.chars.find("$", word.start)
+        dollar = self.code.chars.find("$", word.start, word.end)
         return (
             bool(self.depth)
             and dollar >= 0
@@ -183,29 +223,29 @@ class _Scanner:
 
     def _open_assignments(self, pattern: str) -> None:
         """The variable is more than a launch, as in CMD="cd x && srun y": the prefix goes into its value."""
-        self.followed |= self.variables.sources(pattern)
+        self.followed |= self.variables.new_sources(pattern)
         for name in NAME.findall(pattern)[:1]:
+            unread = [each for each in self.variables.assignments(name) if id(each) not in self.opened]
+            if not unread:
+                continue
+            self.code.budget.spend(8 * len(self.found.texts[0].commands))
             heads = [own_argv(each)[0] for each in self.found.texts[0].commands]
             heads += [each.words[0].pattern for each in self.found.launches if not each.nested]
             is_also_run = any(NAME.findall(head)[:1] == [name] for head in heads)
-            for each in self.variables.assignments(name):
-                if id(each) in self.opened or not each.words:
-                    continue
-                self.opened.add(id(each))
-                value = joined([word.text for word in each.words])
+            self.opened.update(map(id, unread))
+            for each in (each for each in unread if each.words):
+                value = joined(each.words[0].code, [word.text for word in each.words])
                 if not is_also_run and not (each.appends and LAUNCHER_WORD.search(value.chars)):
                     self._scan_within(value)
                 else:
                     self._miss_within(value, "evaluated", name)
 
-    def _note_wrapped(self, words: Sequence[Word]) -> None:
+    def _note_wrapped(self, command: Command, words: Sequence[Word]) -> None:
         argv = [word.pattern for word in words]
         if argv[1:2] == ["run"] and argv[2:]:
             rest = tuple(words[argv.index("--") + 1 if "--" in argv[:-1] else 2 :])
-            self.followed |= self.variables.sources(rest[0].pattern)
-            self.found.launches.append(
-                Launch(self.code, words[0].start, rest, nested=bool(self.depth), wrapped=True, job=self.job)
-            )
+            self.followed |= self.variables.new_sources(rest[0].pattern)
+            self.found.launches.append(replace(self._launch(command, words), words=rest, wrapped=True))
             self._look_for_container(rest)
 
     def _look_for_container(self, words: Sequence[Word]) -> bool:
@@ -213,7 +253,7 @@ class _Scanner:
         for word in words:
             texts = self.variables.expand(word.pattern)
             if engine and any(map(LAUNCHER_WORD.search, texts)):
-                self.followed |= self.variables.sources(word.pattern)
+                self.followed |= self.variables.new_sources(word.pattern)
                 self._miss(word.start, "container", engine)
                 return True
             names = (base_name(token) for text in texts for token in text.split())
@@ -233,7 +273,7 @@ class _Scanner:
             texts = [text for text in self.variables.expand(word.pattern) if LAUNCHER_WORD.search(text)]
             is_value = word is words[-1] or _NAMES_LAUNCHER.fullmatch(words[index - 1].pattern)
             if any(" " in text.strip() or (launcher_of(text) and not is_value) for text in texts):
-                self.followed |= self.variables.sources(word.pattern)
+                self.followed |= self.variables.new_sources(word.pattern)
                 self._miss(word.start, "argument", name)
                 return
 
@@ -251,27 +291,40 @@ class _Scanner:
     def _scan_within(self, text: Text, job: Text | None = None) -> None:
         if self.depth >= MAX_NESTING or _has_ansi_c(text):
             self._miss_within(text.without(r"\$|\\."), "syntax")
-        elif "$" in text.chars or re.search("run|exec", text.chars):
+        elif "$" in text.chars or re.search("run|exec|launch|deepspeed", text.chars):
+            text.budget.spend(_COST_OF_A_TEXT)
             _Scanner(text, self.found, self, job or self.job).scan()
 
     def _miss(self, index: int, reason: Reason, name: str = "") -> None:
         self.found.misses.append(Miss(self.code.line_number(index), reason, name))
 
     def _miss_within(self, text: Text, reason: Reason, name: str = "") -> None:
-        for match in LAUNCHER_WORD.finditer(text.chars):
-            if not text.chars[text.chars.rfind("\n", 0, match.start()) + 1 :].lstrip().startswith("#"):
+        for line in re.finditer(r"(?m)^[ \t]*[^#\s].*", text.chars):
+            if match := LAUNCHER_WORD.search(text.chars, *line.span()):
                 self.found.misses.append(Miss(text.line_number(match.start()), reason, name))
 
 
-def _starts_launcher(value: str) -> bool:
-    words = [word for word in value.split() if not re.fullmatch(r"\$\{\w+\}", word)]
-    return bool(words and launcher_of(words[command_start(words)]))
+def _starts_launcher(value: str, following: Sequence[str]) -> bool:
+    """`following` may hold the rest of `python -m torch.distributed.run`."""
+    words = value.split()
+    known = [word for word in words if not re.fullmatch(r"\$\{\w+\}", word)]
+    return is_line(known) or bool(words and launcher_in([*words[command_start(words) :], *following]))
+
+
+def _other_launcher(value: str, following: Sequence[str]) -> str | None:
+    argv = [*value.split(), *following, ""]
+    return base_name(argv[0]) if base_name(argv[0]) in OWN_LAUNCHERS else other_launcher(argv)
+
+
+def _holds_launcher(words: Sequence[str]) -> bool:
+    return any(map(launcher_of, words)) or is_line(words)
 
 
 def _is_one_launch(value: str) -> bool:
     """A value that a prefix can stand before even when it is read as code."""
     words = value.split()
-    starts = not words or launcher_of(words[0]) or _LAUNCHER_VARIABLE.fullmatch(words[0])
+    is_python_alone = len(words) == 1 and is_python(words[0])
+    starts = not words or is_python_alone or launcher_in(words) or _LAUNCHER_VARIABLE.fullmatch(words[0])
     return bool(starts) and len(LAUNCHER_WORD.findall(value)) <= 1
 
 
@@ -283,4 +336,4 @@ def _only_carries(value: str) -> bool:
 def _has_ansi_c(text: Text) -> bool:
     """Whether a part is written as $'...', whose escapes we do not read."""
     starts = (match.start() for match in re.finditer(r"\$(?=.)", text.chars, re.DOTALL))
-    return any((text.origins[i][1], text.origins[i + 1][1]) == ("bare", "'") for i in starts)
+    return any((text.origin(i)[1], text.origin(i + 1)[1]) == ("bare", "'") for i in starts)

@@ -3,12 +3,20 @@
 import functools
 import re
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import tree_sitter_bash
 from tree_sitter import Language, Node, Parser
 
 from hvdlaunch.launchers.lines.names import LAUNCHER_WORD
 from hvdlaunch.scripts.heredocs import Heredoc
+from hvdlaunch.scripts.text import Text
+
+SECTION_SIZE = 2048  # a tree takes up to 250 times the memory of its text, so a text is parsed in sections
+_READ_SIZE = 1024
+_HIDDEN = bytes(byte if byte == ord("\n") else ord(".") for byte in range(256))
+_MAY_START_HEREDOC = re.compile(r"""(?m)^[ \t]*#.*|(?<!<)<<-?[ \t]*(?=['"\\]?[A-Za-z_])""")
+_LINE_END = re.compile(r"(?<!\\)\n")
 
 Rewrite = tuple[str, Callable[[re.Match[str]], str]]
 
@@ -27,54 +35,137 @@ def _variable(match: re.Match[str]) -> str:
 
 
 _ALWAYS: list[Rewrite] = [
-    (r"[^\x00-\x7f]|\r", _word),
+    (r"[\x80-\U0010ffff\r]+", _word),
     (r"(?m)^\\(?=\w)", _word),  # as in \srun
     (r"\\\n?\Z", _blank),
     (r"\btime(?: -p)?(?=[ \t]+(?:[{(]|(?:for|while|if)\b))", _blank),
 ]
 # Tried one after the other while errors remain, since each hides something that we would rather see.
 _ON_ERROR: list[Rewrite] = [
-    (r"(?ms)^[ \t]*<<-? *['\"]?(\w+)['\"]? *\n.*?^\t*\1$", _blank),  # a here-document as a comment
+    # A here-document as a comment.
+    (r"(?m)^[ \t]*<<-? *['\"]?(\w+)['\"]? *\n(?:(?![ \t]*<<-? *['\"]?\w).*\n)*?\t*\1$", _blank),
     (r"`[^`\n\"']*(?:(?:\"[^`\n\"]*\"|'[^`\n']*')[^`\n\"']*)*`", _variable),
-    (r"\$\(\((?:[^()\n]|\([^()\n]*\))*\)\)|\$\[[^\]\n]*\]", _variable),
+    (r"\$\(\((?:[^()\n]|\([^()\n]*\))*\)\)|\$\[[^\]\n]{0,400}\]", _variable),
     (r"\$\{[^{}\n]*(?:\$\{[^{}\n]*\}[^{}\n]*)*\}", _variable),
-    (r"(?<!\S)\[ [^\]\n]* \](?![^\s;])|(?<!\S)\[\[ [^\n]*? \]\]", _variable),
+    (r"(?<!\S)\[ [^\]\n]{0,400} \](?![^\s;])|(?<!\S)\[\[ [^\n]{0,400}? \]\]", _variable),
     (r"\$\([^()\n]*\)", _variable),
 ]
 
 
-def parse(chars: str) -> tuple[Node, dict[int, Heredoc]]:
-    """The tree, and each here-document by the place of its delimiter."""
-    heredocs: dict[int, Heredoc] = {}
-    view = chars + "\n"
+class Section(NamedTuple):
+    """Whole commands that follow one another. The tree counts its places from `start`."""
+
+    start: int
+    root: Node
+    heredocs: dict[int, Heredoc]  # by the place of the delimiter in the text
+
+
+def parse(text: Text) -> Iterator[Section]:
+    view = text.chars
     for pattern, rewrite in _ALWAYS:
-        view = re.sub(pattern, rewrite, view[:-1]) + "\n"
-    root, view = _parse_hiding_bodies(chars, view, heredocs)
-    for pattern, rewrite in _ON_ERROR:
+        view = re.sub(pattern, rewrite, view)
+    view += "\n"
+    start, size = 0, SECTION_SIZE
+    while start < len(view):
+        cut = _LINE_END.search(view, start + size)
+        end = cut.end() if cut else len(view)
+        section = _parse_section(text, view[start:end], start)
+        if end < len(view) and (trouble := _cut_command(section, end)) is not None:
+            end = view.rfind("\n", start, trouble) + 1
+            is_whole = end > start and view[end - 2 : end] != "\\\n"
+            if is_whole:
+                section = _parse_section(text, view[start:end], start)
+            if not is_whole or _cut_command(section, end) is not None:
+                size *= 4
+                continue
+        yield section
+        start, size = end, SECTION_SIZE
+
+
+def _cut_command(section: Section, end: int) -> int | None:
+    """Where the first command starts that may go on past the section's end."""
+    unfinished = [place for place, each in section.heredocs.items() if each.body.stop >= end]
+    for node in section.root.children if unfinished or section.root.has_error else ():
+        is_part = section.root.is_error and not node.is_named and node.type not in (";", "&")  # such as `if`
+        if node.has_error or is_part or (unfinished and section.start + node.end_byte > unfinished[0]):
+            return section.start + node.start_byte
+    return section.start if unfinished or section.root.has_error else None
+
+
+def _parse_section(text: Text, view: str, start: int) -> Section:
+    # Finding the bodies one by one takes a parse for each, so a guess is tried first.
+    heredocs, guess = _guessed_heredocs(text, view, start)
+    guessed = set(heredocs)
+    root, guess = _parse_hiding_bodies(text, guess, start, heredocs)
+    if guessed and not guessed <= {start + node.start_byte for node in _delimiters(root)}:
+        heredocs = {}
+        root, guess = _parse_hiding_bodies(text, view, start, heredocs)
+    view = guess
+    # The error may be the cut's own, so a large section is rewritten only if it is the last.
+    is_worth_it = len(view) < 16 * SECTION_SIZE or start + len(view) > len(text.chars)
+    for pattern, rewrite in _ON_ERROR if is_worth_it else ():
         if root.has_error and (rewritten := re.sub(pattern, rewrite, view)) != view:
-            root, view = _parse_hiding_bodies(chars, rewritten, heredocs)
-    return root, heredocs
+            root, view = _parse_hiding_bodies(text, rewritten, start, heredocs)
+    return Section(start, root, heredocs)
 
 
-def _parse_hiding_bodies(chars: str, view: str, heredocs: dict[int, Heredoc]) -> tuple[Node, str]:
+def _guessed_heredocs(text: Text, view: str, start: int) -> tuple[dict[int, Heredoc], str]:
+    heredocs, hidden, index = {}, bytearray(view.encode()), 0
+    while match := _MAY_START_HEREDOC.search(view, index):
+        index = match.end()
+        if not match[0].startswith("<"):
+            continue
+        found = _heredoc_at(text, start + index)
+        if found.body.stop == len(text.chars):
+            break
+        heredocs[start + index] = found
+        _hide(hidden, found, start)
+        index = found.body.stop - start
+    return heredocs, hidden.decode()
+
+
+def _heredoc_at(text: Text, place: int) -> Heredoc:
+    found = Heredoc.at(text.chars, place)
+    text.budget.spend((found.body.stop - place) // 16)
+    return found
+
+
+def _hide(view: bytearray, heredoc: Heredoc, start: int) -> None:
+    span = slice(heredoc.body.start - start, heredoc.body.stop - start)
+    view[span] = view[span].translate(_HIDDEN)
+
+
+def _parse_hiding_bodies(text: Text, view: str, start: int, heredocs: dict[int, Heredoc]) -> tuple[Node, str]:
     while True:
-        root, hidden = _parser().parse(view.encode()).root_node, bytearray(view.encode())
+        root, hidden = _tree(text, view.encode()), bytearray(view.encode())
         for node in _delimiters(root) if "<<" in view else ():
-            if node.start_byte not in heredocs:
-                heredocs[node.start_byte] = found = Heredoc.at(chars, node.start_byte)
-                span = slice(found.body.start, found.body.stop)
-                hidden[span] = re.sub(rb".", b".", bytes(hidden[span]))
-                if not _is_read_rightly(node, found):
+            if start + node.start_byte not in heredocs:
+                heredocs[start + node.start_byte] = found = _heredoc_at(text, start + node.start_byte)
+                _hide(hidden, found, start)
+                if not _is_read_rightly(node, found.body.stop - start, found.strips_tabs):
                     break  # so is all that follows it
         if hidden == view.encode():
             return root, view
         view = hidden.decode()
 
 
-def _is_read_rightly(delimiter: Node, heredoc: Heredoc) -> bool:
+def _tree(text: Text, data: bytes) -> Node:
+    """The grammar can look far ahead again and again, so it pays for what it reads."""
+
+    def read(offset: int, _: object) -> bytes:
+        part = data[offset : offset + _READ_SIZE]
+        text.budget.spend_later(len(part))
+        return b"" if text.budget.is_spent else part
+
+    root = _parser().parse(read).root_node
+    text.budget.spend(0)
+    return root
+
+
+def _is_read_rightly(delimiter: Node, end: int, strips_tabs: bool) -> bool:
     parent = delimiter.parent
     ends = [each for each in parent.children if each.type == "heredoc_end"] if parent else []
-    return bool(ends) and 0 <= ends[0].start_byte - heredoc.body.stop <= 16 * heredoc.strips_tabs
+    return bool(ends) and 0 <= ends[0].start_byte - end <= 16 * strips_tabs
 
 
 def _delimiters(root: Node) -> Iterator[Node]:

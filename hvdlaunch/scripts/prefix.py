@@ -17,7 +17,7 @@ _MARKER = re.compile(r"# >>> hvdlaunch wrap ([0-9]{1,9})\b")
 # Each of our lines names one of our variables, so a line that someone added between them is never taken.
 _PREAMBLE = re.compile(rf"{_MARKER.pattern}.*\n(?:(?=.*HVDLAUNCH_).*\n)+?# <<< hvdlaunch wrap\r?\n")
 _VARIABLE = r"\\*\$(?:HVDLAUNCH_RUN|\\*\{HVDLAUNCH_RUN:-hvdlaunch\\*\})"
-_PREFIX = re.compile(rf'(?<!\\)(\\*)"{_VARIABLE}\1"\\* run(?P<options>.*?)\\* --\\* ')
+_PREFIX = re.compile(rf'(?<!\\)(\\*)"{_VARIABLE}\1"\\* run(?P<options>(?:(?!_RUN" run).)*?)\\* --\\* ')
 
 
 def prefix(options: Sequence[str], *, computed: bool, nested: bool) -> str:
@@ -40,12 +40,19 @@ def travelling_preamble() -> str:
     return render("wrap/saved.sh.j2", version=PREAMBLE_VERSION, lasting=lasting, status=REFUSED)
 
 
-def pinned_preamble(plan: str) -> str:
-    """For the copy that is queued: it keeps the version and the settings that it was submitted with."""
+def pinned_preamble(plan: str, script: str | None = None, *, is_bash: bool = False) -> str:
+    """For the copy that is queued: it keeps the version and the settings that it was submitted with.
+
+    With `script`, the job finds that path as its Command in Slurm, in place of the copy's.
+    """
     path = own_install.executable()
     if path is None:
         raise InputError("the hvdlaunch command is not installed beside this Python", "install it with pip")
-    return render("wrap/queued.sh.j2", version=PREAMBLE_VERSION, path=path, plan=plan, status=REFUSED)
+    for_awk = script and script.replace("\\", "\\\\").replace("\n", "\\n").replace("\r", "\\r")
+    return render(
+        "wrap/queued.sh.j2", version=PREAMBLE_VERSION, path=path, plan=plan, status=REFUSED, script=for_awk,
+        is_bash=is_bash,
+    )  # fmt: skip
 
 
 def earlier_options(chars: str) -> list[str]:
@@ -60,12 +67,16 @@ def earlier_options(chars: str) -> list[str]:
 
 def without_preambles(source: Source) -> Source:
     for marker in _MARKER.finditer(source.chars):
-        place = f"{source.path}:{source.chars.count(chr(10), 0, marker.start()) + 1}"
         if int(marker[1]) > PREAMBLE_VERSION:
-            raise InputError(f"{place}: wrapped by a newer hvdlaunch", "use that version, or a later one")
-        if not _PREAMBLE.match(source.chars, marker.start()):
+            problem, fix = "wrapped by a newer hvdlaunch", "use that version, or a later one"
+        elif not _PREAMBLE.match(source.chars, marker.start()):
+            problem = "the lines that wrap added here have been edited"
             fix = "move your own lines below `# <<< hvdlaunch wrap`, or delete the whole block"
-            raise InputError(f"{place}: the lines that wrap added here have been edited", fix)
+        else:
+            continue
+        raise InputError(
+            f"{source.path}:{source.chars.count(chr(10), 0, marker.start()) + 1}: {problem}", fix
+        )
     return Source(source.path, _PREAMBLE.sub("", source.chars))
 
 

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from hvdlaunch.launchers.lines.names import SHELLS, base_name
 from hvdlaunch.scripts.directives import header_size
+from hvdlaunch.scripts.limits import MAX_SCRIPT_BYTES, Budget
 from hvdlaunch.scripts.text import BOM, Text, readable
 from hvdlaunch.util.errors import InputError
 from hvdlaunch.util.files import read_bytes
 
-MAX_SCRIPT_BYTES = 4 * 2**20  # Slurm's default max_script_size
 UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _SHOWN_WIDTH = 100
 
@@ -52,11 +52,11 @@ class Source:
         if data.startswith(codecs.BOM_UTF8):
             data = data.removeprefix(codecs.BOM_UTF8)
             mends.append("removed the byte order mark")
-        plain = re.sub(rb"\r+(\n|\Z)" if b"\n" in data else rb"\r", b"\n", data)
+        plain = re.sub(rb"(?<!\r)\r+(\n|\Z)" if b"\n" in data else rb"\r", b"\n", data)
         if plain != data:
             mends.append("turned CRLF line ends into LF")
         if not plain.startswith(b"#!"):
-            misplaced = re.match(rb"(?:\s|#(?!!).*\n)*(#!.*)", plain)
+            misplaced = re.match(rb"(?:\s*#(?!!).*\n)*\s*(#!.*)", plain)
             plain = (misplaced[1] if misplaced else b"#!/bin/bash") + b"\n" + plain
             mends.append("put a #! line first")
         return cls._checked(path, plain), mends
@@ -75,14 +75,16 @@ class Source:
     @functools.cached_property
     def code(self) -> Text:
         """What its author meant: no byte order mark, and no CR at the ends of lines."""
-        return Text(self.chars).without(rf"\A{BOM}|\r+(?=\n|\Z)")
+        budget = Budget(str(self.path))
+        budget.admit(self.chars)
+        return Text(self.chars, budget).without(rf"\A{BOM}|(?<!\r)\r+(?=\n|\Z)")
 
     @functools.cached_property
     def lines(self) -> list[str]:
         return self.code.chars.split("\n")
 
     def shown(self, line: int) -> str:
-        text = readable(self.lines[line - 1].strip(" \t"))
+        text = readable(self.lines[line - 1][: 10 * _SHOWN_WIDTH].strip(" \t"))
         return text if len(text) <= _SHOWN_WIDTH else text[: _SHOWN_WIDTH - 3] + "..."
 
     def objections(self) -> list[Objection]:
@@ -102,9 +104,15 @@ class Source:
         return found
 
 
-def foreign_language(chars: str) -> str | None:
-    """The interpreter on the #! line, unless it is a shell whose syntax we can insert."""
-    words = chars.partition("\n")[0][2:].split() if chars.startswith("#!") else []
+def interpreter(chars: str) -> str:
+    """The name on the #! line."""
+    words = chars[:1024].partition("\n")[0][2:].split() if chars.startswith("#!") else []
     names = [base_name(word) for word in words if not word.startswith("-") and "=" not in word]
-    name = next((name for name in names if name != "env"), "sh")
+    # A no-break space after the name is lint's to report.
+    return next((name.removesuffix("\xc2") for name in names if name != "env"), "sh")
+
+
+def foreign_language(chars: str) -> str | None:
+    """The interpreter, unless it is a shell whose syntax we can insert."""
+    name = interpreter(chars)
     return None if name in SHELLS else readable(name)

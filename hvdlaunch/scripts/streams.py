@@ -1,5 +1,6 @@
 """Following a text that a command prints, to learn whether the script goes on to run it."""
 
+import functools
 import posixpath
 from collections.abc import Sequence
 from typing import Literal
@@ -38,13 +39,18 @@ def file_run_by(argv: Sequence[str]) -> str | None:
 class Streams:
     def __init__(self, commands: Sequence[Command], variables: Variables) -> None:
         self._variables = variables
-        self._files: dict[str, set[Fate]] = {}
-        for argv in map(own_argv, commands):
+        self._commands = commands
+
+    @functools.cached_property
+    def _files(self) -> dict[str, set[Fate]]:
+        files: dict[str, set[Fate]] = {}
+        for argv in map(own_argv, self._commands):
             script, name = file_run_by(argv), base_name(argv[0])
             for word in argv if name not in HOUSEKEEPING else ():
                 fate: Fate = "unsure" if word != script else "job" if name == "sbatch" else "run"
                 for path in self._paths(word):
-                    self._files.setdefault(path, set()).add(fate)
+                    files.setdefault(path, set()).add(fate)
+        return files
 
     def of_input(self, command: Command) -> Fate:
         return _strongest({self._use_of_input(command), *self._uses_of_output(command, copied_only=True)})
@@ -68,6 +74,7 @@ class Streams:
         command: Command | None = first
         faithful = True  # whether the text is still what was written
         while command:
+            self._variables.budget.spend(16 * len(command.words))
             argv = own_argv(command)
             name = base_name(argv[0])
             found = {self._use_of_input(command)} if command is not first else set()
@@ -81,10 +88,7 @@ class Streams:
                 fate for each in targets for path in self._paths(each) for fate in self._files.get(path, ())
             }
             fates |= found if faithful else {"unsure" for _ in found}
-            parent = command.node.parent
-            while parent and parent.type in ("redirected_statement", "pipeline"):
-                parent = parent.parent
-            if parent and parent.type in ("command_substitution", "process_substitution") and name == "cat":
+            if command.captured and name == "cat":
                 fates.add("unsure")
             command = command.reader
         return fates

@@ -1,44 +1,67 @@
 """Turns tree-sitter's tree of a shell text into plain commands and assignments."""
 
+import bisect
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import NamedTuple
 
 from tree_sitter import Node
 
 from hvdlaunch.launchers.lines.names import LAUNCHER_WORD
-from hvdlaunch.scripts.parser import parse
+from hvdlaunch.launchers.lines.steps import HOUSEKEEPING
+from hvdlaunch.scripts.heredocs import Heredoc
+from hvdlaunch.scripts.limits import MAX_SUBSTITUTION_DEPTH
+from hvdlaunch.scripts.parser import Section, parse
 from hvdlaunch.scripts.text import Text, unquoted
 
 UNKNOWN = "$()"  # stands for what only running the script would tell
 _SUBSTITUTIONS = ("command_substitution", "arithmetic_expansion", "process_substitution")
 _REDIRECTS = ("file_redirect", "heredoc_redirect", "herestring_redirect")
 _LOOK_UP = re.compile(r"(?:\$\(|`)\s*(?:which|command\s+-v|type\s+-[pP])\s+[\"']?([\w.+-]+)")
+_OWN_HOST = re.compile(r"(?:\$\(|`)\s*(?:hostname(?: -[sfi])?|uname -n)\s*[)`]")
 _ENDS_COMMAND = re.compile(r"(?<!\\)\n")
+_NOT_PLAIN = re.compile(r"""[\\'"$`(]""")
+_BRANCHES = ("if_statement", "case_statement", "while_statement", "function_definition")
+_INERT = HOUSEKEEPING - {"env", "numactl", "echo", "printf"}  # these run nothing, and print no code
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Word:
-    start: int  # in the parsed text
-    text: Text  # less its quotes
-    pattern: str  # the same, with UNKNOWN for each substitution and NAME for $(which NAME)
+    code: Text
+    start: int
+    end: int
+    # Less its quotes. $(which NAME) is NAME, $(hostname) is ${HOSTNAME}, any other substitution UNKNOWN.
+    pattern: str
+    expansions: tuple[tuple[int, int], ...] = ()
+
+    @property
+    def text(self) -> Text:
+        """Less its quotes."""
+        return unquoted(self.code, range(self.start, self.end), dict(self.expansions))
+
+    @property
+    def typed(self) -> str:
+        return self.code.chars[self.start : self.end]
 
 
-@dataclass
+@dataclass(slots=True)
 class Command:
     words: list[Word]
-    node: Node
-    input: Text | None = None  # a here-document or here-string
-    outputs: list[Word] = field(default_factory=list)
-    reader: "Command | None" = None  # the next command of its pipeline
     misparsed: bool = False
+    conditional: bool = False  # in a branch or function, or after && or ||
+    captured: bool = False  # a substitution takes its output
+    input: Text | None = None  # a here-document or here-string
+    outputs: tuple[Word, ...] = ()
+    reader: "Command | None" = None  # the next command of its pipeline
 
     @property
     def argv(self) -> list[str]:
         return [word.pattern for word in self.words]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Assignment:
     name: str
     start: int
@@ -48,7 +71,7 @@ class Assignment:
 
 
 class Syntax:
-    """What one shell text holds, in the order in which it is written."""
+    """What one shell text holds, in its own order, less plain `cp`, `mkdir` and the like."""
 
     def __init__(self, text: Text) -> None:
         self.text = text
@@ -56,97 +79,149 @@ class Syntax:
         self.assignments: list[Assignment] = []
         self.exported: set[str] = set()
         self.functions: set[str] = set()
-        self.comments: list[range] = []
-        self._root, self.heredocs = parse(text.chars)
+        self.comments: list[int] = []  # where each starts
+        self.heredocs: dict[int, Heredoc] = {}
+        self.unparsed_launchers: list[int] = []  # in stretches that the parser could make nothing of
+        for section in parse(text):
+            self.heredocs |= section.heredocs
+            _SectionReader(self, section).read()
+
+
+class _Context(NamedTuple):
+    parent: Node  # the nearest that is no redirection
+    after_heredoc: bool = False
+    misparsed: bool = False
+    conditional: bool = False
+    captured: bool = False
+    depth: int = 0  # of substitutions
+
+
+class _SectionReader:
+    def __init__(self, syntax: Syntax, section: Section) -> None:
+        self.syntax, self.section, self.text = syntax, section, syntax.text
+        self.commands: list[Command] = []
         self._by_node: dict[int, Command] = {}
-        self._collect()
 
-    @property
-    def has_errors(self) -> bool:
-        return self._root.has_error
-
-    def unparsed_launchers(self) -> Iterator[int]:
-        """Where a launcher is named in a stretch that the parser could make nothing of."""
-        chars, heads = self.text.chars, {command.words[0].start for command in self.commands}
-        for match in LAUNCHER_WORD.finditer(chars if self.has_errors else ""):
-            node = self._root.descendant_for_byte_range(*match.span())
-            while node and node.type not in ("ERROR", "command", "comment", "heredoc_body"):
-                node = node.parent
-            # After a quote that is never closed, whole lines pass for part of an argument.
-            starts_line = re.search(r"[^\\]\n[ \t]*\Z", chars[max(match.start() - 80, 0) : match.start()])
-            is_swallowed = starts_line and match.start() not in heads
-            if node and (node.type == "ERROR" or (node.type == "command" and is_swallowed)):
-                yield match.start()
-
-    def _collect(self) -> None:
+    def read(self) -> None:
         later = []
-        for node, broken in _walk(self._root):
-            if node.type == "command":
-                self._add_command(node, broken)
-            elif node.type == "variable_assignment":
-                self._add_assignment(node)
-            elif node.type == "for_statement" and (name := node.child_by_field_name("variable")):
+        for node, kind, context in self._walk():
+            if kind == "command":
+                self._add_command(node, context)
+            elif kind == "variable_assignment":
+                self._add_assignment(node, context.parent)
+            elif kind == "for_statement" and (name := node.child_by_field_name("variable")):
                 for word in self._words(node.children_by_field_name("value")):
-                    self.assignments.append(Assignment(self._chars(name), word.start, (word,)))
-            elif node.type == "declaration_command" and self._chars(node).startswith("export"):
-                self.exported.update(
+                    self.syntax.assignments.append(Assignment(self._chars(name), word.start, (word,)))
+            elif kind == "declaration_command" and self._starts(node, "export"):
+                self.syntax.exported.update(
                     self._chars(each) for each in node.children if each.type == "variable_name"
                 )
-            elif node.type == "function_definition" and (name := node.child_by_field_name("name")):
-                self.functions.add(self._chars(name))
-            elif node.type == "comment":
-                self.comments.append(range(node.start_byte, node.end_byte))
-            elif node.type in _REDIRECTS or node.type == "pipeline":
-                later.append(node)
-        for node in later:
-            self._connect(node)
+            elif kind == "function_definition" and (name := node.child_by_field_name("name")):
+                self.syntax.functions.add(self._chars(name))
+            elif kind == "comment":
+                self.syntax.comments.append(self._span(node)[0])
+            elif kind in _REDIRECTS or kind == "pipeline":
+                later.append((node, context))
+        for node, context in later:
+            self._connect(node, context)
+        self.syntax.commands += [each for each in self.commands if not self._is_inert(each)]
+        if self.section.root.has_error:
+            self.syntax.unparsed_launchers += self._unparsed_launchers()
 
-    def _add_command(self, node: Node, broken: bool) -> None:
-        parts = [
-            each for each in node.named_children if each.type not in (*_REDIRECTS, "subshell", "comment")
-        ]
+    def _walk(self) -> Iterator[tuple[Node, str, _Context]]:
+        """A node's way to its parent is as long as the tree is deep, so what lies above is handed down."""
+        stack = [(self.section.root, _Context(self.section.root))]
+        while stack:
+            node, above = stack.pop()
+            kind = node.type
+            yield node, kind, above
+            if not node.named_child_count:
+                continue
+            if above.depth >= MAX_SUBSTITUTION_DEPTH and kind in _SUBSTITUTIONS:
+                problem = f"substitutions are nested deeper than the limit of {MAX_SUBSTITUTION_DEPTH}"
+                raise self.text.budget.refusal(problem, self.text.line_number(self._span(node)[0]))
+            below = _Context(
+                above.parent if kind in _REDIRECTS else node,
+                kind == "heredoc_redirect",
+                above.misparsed or node.is_error,
+                above.conditional or kind in _BRANCHES,
+                kind in _SUBSTITUTIONS or (above.captured and kind in ("redirected_statement", "pipeline")),
+                above.depth + (kind in _SUBSTITUTIONS),
+            )
+            first, *others = node.named_children
+            following = below._replace(conditional=True) if kind == "list" else below
+            stack += [(child, following) for child in reversed(others)]
+            stack.append((first, below))
+
+    def _is_inert(self, command: Command) -> bool:
+        """Generated scripts have such lines by the hundred thousand. A backslash may be a mistake."""
+        end = command.words[-1].end
+        is_alone = command.input is None and "\\" not in self.text.chars[end - 2 : end + 4]
+        return command.words[0].pattern in _INERT and is_alone
+
+    def _unparsed_launchers(self) -> Iterator[int]:
+        chars, heads = self.text.chars, {command.words[0].start for command in self.commands}
+        places = [match.start() for match in LAUNCHER_WORD.finditer(chars, *self._span(self.section.root))]
+        stack = [(self.section.root, "")]
+        while stack and places:
+            node, within = stack.pop()
+            within = node.type if node.type in ("ERROR", "command", "comment", "heredoc_body") else within
+            first, last = (bisect.bisect_left(places, edge) for edge in self._span(node))
+            for child in node.named_children if first < last else ():
+                start, end = (bisect.bisect_left(places, edge) for edge in self._span(child))
+                yield from self._lost(places[first:start], within, heads)
+                stack += [(child, within)] * (start < end)
+                first = max(first, end)
+            yield from self._lost(places[first:last], within, heads)
+
+    def _lost(self, places: Sequence[int], within: str, heads: set[int]) -> Iterator[int]:
+        for place in places:
+            # After a quote that is never closed, whole lines pass for part of an argument.
+            starts_line = re.search(r"[^\\]\n[ \t]*\Z", self.text.chars[max(place - 80, 0) : place])
+            if within == "ERROR" or (within == "command" and starts_line and place not in heads):
+                yield place
+
+    def _add_command(self, node: Node, context: _Context) -> None:
         groups: list[list[Node]] = [[]]
-        for part in (each for each in parts if each.type != "variable_assignment"):
+        for part in node.named_children:
+            if part.type in (*_REDIRECTS, "subshell", "comment", "variable_assignment"):
+                continue
             # The grammar sometimes reads on past the end of a line.
-            if groups[-1] and _ENDS_COMMAND.search(
-                self.text.chars[groups[-1][-1].end_byte : part.start_byte]
-            ):
+            if groups[-1] and _ENDS_COMMAND.search(self._between(groups[-1][-1], part)):
                 groups.append([])
             groups[-1].append(part)
         for words in filter(None, map(self._words, groups)):
-            self._by_node[node.id] = Command(words, node, misparsed=broken)
+            self._by_node[node.id] = Command(words, context.misparsed, context.conditional, context.captured)
             self.commands.append(self._by_node[node.id])
 
-    def _add_assignment(self, node: Node) -> None:
+    def _add_assignment(self, node: Node, parent: Node) -> None:
         name, value = node.child_by_field_name("name"), node.child_by_field_name("value")
-        if name is None or node.parent is None:
+        if name is None:
             return
         parts = value.named_children if value and value.type == "array" else [value] if value else []
         words = self._words([each for each in parts if each.type != "comment"])
         if value and value.type == "array" and words:  # so that appending keeps the elements apart
-            words[0] = Word(words[0].start, words[0].text, " " + words[0].pattern)
-        declared = re.match(r"export|(declare|typeset) -\w*x", self._chars(node.parent)[:20])
-        exported = node.parent.type == "command" or bool(
-            node.parent.type == "declaration_command" and declared
+            words[0] = replace(words[0], pattern=" " + words[0].pattern)
+        declared = parent.type == "declaration_command" and self._starts(
+            parent, r"export|(declare|typeset) -\w*x"
         )
-        appends = self.text.chars.startswith("+=", name.end_byte)
-        variable = self._chars(name).partition("[")[0]
-        self.assignments.append(Assignment(variable, node.start_byte, tuple(words), appends, exported))
+        appends = self.text.chars.startswith("+=", self._span(name)[1])
+        variable, exported = self._chars(name).partition("[")[0], parent.type == "command" or declared
+        self.syntax.assignments.append(
+            Assignment(variable, self._span(node)[0], tuple(words), appends, exported)
+        )
 
-    def _connect(self, node: Node) -> None:
+    def _connect(self, node: Node, context: _Context) -> None:
         if node.type == "pipeline":
-            after_heredoc = [node.parent] if node.parent and node.parent.type == "heredoc_redirect" else []
-            stages = [self._owner(each) for each in (*after_heredoc, *node.named_children)]
-            for writer, reader in zip(stages, stages[1:], strict=False):  # noqa: RUF007
+            stages = map(self._owner, [context.parent] * context.after_heredoc + node.named_children)
+            for writer, reader in pairwise(stages):
                 if writer and reader is not writer:
                     writer.reader = reader
-        elif command := self._owner(node):
+        elif command := self._owner(context.parent):
             self._add_redirect(command, node)
 
     def _owner(self, node: Node | None) -> Command | None:
         """The simple command that a redirection or a pipeline's stage comes down to."""
-        while node and node.type in _REDIRECTS:
-            node = node.parent
         while node and node.type in ("redirected_statement", "pipeline", "list", "negated_command"):
             is_redirected = node.type == "redirected_statement"
             node = node.child_by_field_name("body") if is_redirected else node.named_children[-1]
@@ -157,44 +232,52 @@ class Syntax:
             # The grammar takes the arguments that follow a redirection for more targets.
             targets = self._words(node.children_by_field_name("destination"))
             command.words += targets[1:]
-            command.outputs += targets[:1] if re.match(r"1?>|&>", self._chars(node)) else []
+            if self._starts(node, "1?>|&>"):
+                self.text.budget.spend(len(command.outputs))
+                command.outputs += tuple(targets[:1])
         elif node.type == "herestring_redirect":
             command.input = next((word.text for word in self._words(node.named_children[-1:])), None)
         else:
             command.words += self._words(node.children_by_field_name("argument"))
-            starts = (each.start_byte for each in node.children if each.start_byte in self.heredocs)
-            command.input = next((self.heredocs[start].text(self.text) for start in starts), None)
+            heredocs = (self.section.heredocs.get(self._span(each)[0]) for each in node.children)
+            command.input = next((each.text(self.text) for each in heredocs if each), None)
 
     def _words(self, nodes: Sequence[Node]) -> list[Word]:
         groups: list[list[Node]] = []
         for node in (each for each in nodes if each.end_byte > each.start_byte):
-            if groups and self.text.chars[groups[-1][-1].end_byte : node.start_byte] in ("", "\\\n"):
+            if groups and self._between(groups[-1][-1], node) in ("", "\\\n"):
                 groups[-1].append(node)
             else:
                 groups.append([node])
         return [self._word(group) for group in groups]
 
     def _word(self, nodes: Sequence[Node]) -> Word:
-        span = range(nodes[0].start_byte, min(nodes[-1].end_byte, len(self.text.chars)))
+        start, end = self._span(nodes[0])[0], min(self._span(nodes[-1])[1], len(self.text.chars))
+        if not _NOT_PLAIN.search(self.text.chars, start, end):
+            return Word(self.text, start, end, self.text.chars[start:end])
         inner = [each for node in nodes for each in _expansions(node)]
-        text = unquoted(self.text, span, {each.start_byte: each.end_byte for each in inner})
-        pattern = text.chars
+        word = Word(self.text, start, end, "", tuple(map(self._span, inner)))
+        rest, parts, index = word.text.chars, [], 0
         for node in (each for outer in inner for each in _expansions(outer, _SUBSTITUTIONS)):
-            look_up = _LOOK_UP.match(self._chars(node).strip())
-            pattern = pattern.replace(self._chars(node).strip(), look_up[1] if look_up else UNKNOWN, 1)
-        return Word(span.start, text, pattern)
+            code = self._chars(node).strip()
+            if (place := rest.find(code, index)) >= 0:
+                look_up = _LOOK_UP.match(code)
+                known = look_up[1] if look_up else "${HOSTNAME}" if _OWN_HOST.fullmatch(code) else UNKNOWN
+                parts += [rest[index:place], known]
+                index = place + len(code)
+        return Word(self.text, start, end, "".join(parts) + rest[index:], word.expansions)
+
+    def _span(self, node: Node) -> tuple[int, int]:
+        return self.section.start + node.start_byte, self.section.start + node.end_byte
 
     def _chars(self, node: Node) -> str:
-        return self.text.chars[node.start_byte : node.end_byte]
+        return self.text.chars[self.section.start + node.start_byte : self.section.start + node.end_byte]
 
+    def _between(self, left: Node, right: Node) -> str:
+        return self.text.chars[self.section.start + left.end_byte : self.section.start + right.start_byte]
 
-def _walk(root: Node) -> Iterator[tuple[Node, bool]]:
-    """Each node, and whether it lies in a syntax error."""
-    stack = [(root, False)]
-    while stack:
-        node, broken = stack.pop()
-        yield node, broken
-        stack += [(child, broken or node.is_error) for child in reversed(node.named_children)]
+    def _starts(self, node: Node, pattern: str) -> bool:
+        return bool(re.compile(pattern).match(self.text.chars, self._span(node)[0]))
 
 
 def _expansions(root: Node, kinds: Sequence[str] = (*_SUBSTITUTIONS, "expansion")) -> Iterator[Node]:

@@ -6,9 +6,13 @@ A file is decoded as Latin-1, so that a character is a byte and no byte is lost.
 import bisect
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
+from operator import itemgetter
 from typing import Literal
+
+from hvdlaunch.scripts.limits import Budget
 
 # What surrounds a character in its parent: nothing that needs escaping, no quotes, quotes, a here-document,
 # or an expansion, which is the parent's own code.
@@ -16,13 +20,37 @@ Quote = Literal["", "bare", "'", '"', "<<", "$"]
 
 BOM = "\xef\xbb\xbf"
 _SPECIAL = {'"': r'[\\$`"]', "<<": r"[\\$`]", "bare": r"[^\w/.,:=@%+-]"}
+_QUOTING = re.compile(r"""[\\'"]|\$(?=")""")
+
+Piece = tuple[str, int, Quote]  # characters, where the first stands in the parent, and in which quotes
 
 
 @dataclass(frozen=True, eq=False)
 class Text:
     chars: str
+    budget: Budget
     parent: "Text | None" = None
-    origins: Sequence[tuple[int, Quote]] = ()
+    runs: Sequence[
+        tuple[int, int, Quote]
+    ] = ()  # each piece's start here, its start in the parent, its quotes
+
+    def made_of(self, pieces: Iterable[Piece]) -> "Text":
+        parts, runs, size = [], [], 0
+        for chars, place, quote in pieces:
+            if chars:
+                parts.append(chars)
+                runs.append((size, place, quote))
+                size += len(chars)
+        return Text("".join(parts), self.budget, self, runs)
+
+    def pieces(self) -> Iterator[Piece]:
+        for (start, place, quote), (end, _, _) in pairwise([*self.runs, (len(self.chars), 0, "")]):
+            yield self.chars[start:end], place, quote
+
+    def origin(self, index: int) -> tuple[int, Quote]:
+        """The character's place and quotes in the parent."""
+        start, place, quote = self.runs[bisect.bisect_right(self.runs, index, key=itemgetter(0)) - 1]
+        return place + index - start, quote
 
     @property
     def root(self) -> "Text":
@@ -32,7 +60,7 @@ class Text:
         """The character's offset in the file, and its quotes from the inside out."""
         if self.parent is None:
             return index, ()
-        place, quote = self.origins[index]
+        place, quote = self.origin(index)
         offset, outer = self.parent.locate(place)
         return offset, (quote, *outer)
 
@@ -49,11 +77,11 @@ class Text:
         return offset, addition
 
     def without(self, pattern: str) -> "Text":
-        gone = {index for match in re.finditer(pattern, self.chars) for index in range(*match.span())}
-        if not gone:
+        if not re.search(pattern, self.chars):
             return self
-        kept = [index for index in range(len(self.chars)) if index not in gone]
-        return Text("".join(self.chars[index] for index in kept), self, [(index, "") for index in kept])
+        edges = [0, *(edge for match in re.finditer(pattern, self.chars) for edge in match.span())]
+        kept = zip(edges[::2], [*edges[1::2], None], strict=True)
+        return self.made_of((self.chars[start:end], start, "") for start, end in kept)
 
     @functools.cached_property
     def _line_ends(self) -> list[int]:
@@ -66,33 +94,37 @@ def escaped(text: str, quote: Quote) -> str:
     return re.sub(_SPECIAL[quote], r"\\\g<0>", text, flags=re.ASCII) if quote else text
 
 
-def unquoted(text: Text, span: range, expansions: dict[int, int], quote: Quote = "bare") -> Text:
+def unquoted(text: Text, span: range, expansions: Mapping[int, int], quote: Quote = "bare") -> Text:
     """A word or here-document less its quotes. `expansions`, by start and end, are kept whole."""
-    source, index = text.chars, span.start
-    chars: list[str] = []
-    origins: list[tuple[int, Quote]] = []
-    while index < span.stop:
-        char, following, step = source[index], source[index + 1 : min(index + 2, span.stop)], 1
-        if index in expansions:
-            step = expansions[index] - index
-            chars += source[index : index + step]
-            origins += [(place, "$" if place > index else quote) for place in range(index, index + step)]
-        elif char == "\\" and _escapes(following, quote):
-            step = 2
-            if following != "\n":
-                chars.append(following)
-                origins.append((index, quote))
-        elif quote == "bare" and char == "$" and following == '"':
-            pass  # a string to translate
-        elif quote == "bare" and char in "'\"":
-            quote = "'" if char == "'" else '"'
-        elif char == quote:
-            quote = "bare"
-        else:
-            chars.append(char)
-            origins.append((index, quote))
-        index += step
-    return Text("".join(chars), text, origins)
+    text.budget.spend(len(span) // 8)
+    return text.made_of(_unquoted_pieces(text.chars, span, expansions, quote))
+
+
+def _unquoted_pieces(
+    source: str, span: range, expansions: Mapping[int, int], quote: Quote
+) -> Iterator[Piece]:
+    index = span.start
+    for start, end in (*expansions.items(), (span.stop, span.stop)):
+        while index < start and (match := _QUOTING.search(source, index, start)):
+            yield source[index : match.start()], index, quote
+            place, index = match.span()
+            char, following = match[0], source[index : min(index + 1, span.stop)]
+            if char == "\\" and _escapes(following, quote):
+                index += 1
+                yield following.strip("\n"), place, quote
+            elif quote == "bare" and char == "$":
+                pass  # a string to translate
+            elif quote == "bare" and char in "'\"":
+                quote = "'" if char == "'" else '"'
+            elif char == quote:
+                quote = "bare"
+            else:
+                yield char, place, quote
+        if index <= start:
+            yield source[index:start], index, quote
+            yield source[start : min(start + 1, end)], start, quote
+            yield source[start + 1 : end], start + 1, "$"
+            index = end
 
 
 def _escapes(char: str, quote: Quote) -> bool:
@@ -101,11 +133,12 @@ def _escapes(char: str, quote: Quote) -> bool:
     return quote == "bare" or char == "\n" or bool(re.match(_SPECIAL[quote], char))
 
 
-def joined(texts: Sequence[Text]) -> Text:
-    """Words of one parent as one text with spaces between, as `eval` reads them."""
-    texts = [text for text in texts if text.chars]
-    origins = [origin for text in texts for origin in (*text.origins, text.origins[-1])]
-    return Text(" ".join(text.chars for text in texts), texts[0].parent if texts else None, origins)
+def joined(parent: Text, texts: Iterable[Text]) -> Text:
+    """Words of `parent` as one text with spaces between, as `eval` reads them."""
+    pieces: list[Piece] = []
+    for text in (each for each in texts if each.chars):
+        pieces += [*text.pieces(), (" ", *text.origin(len(text.chars) - 1))]
+    return parent.made_of(pieces[:-1])
 
 
 def readable(chars: str) -> str:

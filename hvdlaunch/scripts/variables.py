@@ -4,6 +4,7 @@ import re
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
 
+from hvdlaunch.scripts.limits import Budget
 from hvdlaunch.scripts.syntax import UNKNOWN, Assignment
 
 MAX_ALTERNATIVES = 32
@@ -11,14 +12,18 @@ MAX_VALUE_LENGTH = 4096
 
 NAME = re.compile(r"\$\{?([A-Za-z_]\w*)")
 _REFERENCE = re.compile(
-    r"\$([A-Za-z_]\w*)|\$\{(\w+)(?:\[[^\]]*\])?(?:(:?[-=+?])((?:[^{}]|\$\{[^{}]*\})*))?\}", re.ASCII
+    r"\$([A-Za-z_]\w*)|\$\{(\w+)(?:\[[^\]]{0,200}\])?(?:(:?[-=+?])((?:[^{}]|\$\{[^{}]*\})*))?\}", re.ASCII
 )
 
 
 class Variables:
     """Branches are not followed: a variable may hold anything that is ever assigned to it."""
 
-    def __init__(self, assignments: Sequence[Assignment], outer: "Variables | None" = None) -> None:
+    def __init__(
+        self, assignments: Sequence[Assignment], budget: Budget, outer: "Variables | None" = None
+    ) -> None:
+        self.budget = budget
+        self._traced: set[str] = set()
         self._own: dict[str, list[Assignment]] = {}
         self._outer = outer
         inherited: ChainMap[str, list[str]] = outer._values if outer else ChainMap()
@@ -32,24 +37,31 @@ class Variables:
                 earlier.pop(each.name, None)
                 before = visible.get(each.name, [])
                 pattern = f"${{{each.name}}}" * bool(each.appends and before) + value_pattern(each)
-                values[each.name] = _capped([*before, *expand(pattern, visible)])
+                values[each.name] = _capped([*before, *expand(pattern, visible, budget)])
+                growth = sum(map(len, values[each.name])) - sum(map(len, before))
+                budget.spend(len(before) + max(growth, 0) // 4)
         self._values: ChainMap[str, list[str]] = inherited.new_child(values)
 
     def assignments(self, name: str) -> list[Assignment]:
-        return (self._outer.assignments(name) if self._outer else []) + self._own.get(name, [])
+        found = (self._outer.assignments(name) if self._outer else []) + self._own.get(name, [])
+        self.budget.spend(len(found))
+        return found
 
     def expand(self, pattern: str) -> list[str]:
-        return expand(pattern, self._values)
+        return expand(pattern, self._values, self.budget)
 
-    def sources(self, pattern: str) -> set[str]:
-        """The variables that `pattern` draws on, directly or not."""
+    def new_sources(self, pattern: str) -> set[str]:
+        """The variables that `pattern` draws on, directly or not, less those of earlier calls."""
         found: set[str] = set()
         waiting = NAME.findall(pattern)
         while waiting:
             name = waiting.pop()
-            if name not in found:
+            if name not in self._traced:
+                self._traced.add(name)
                 found.add(name)
-                waiting += NAME.findall(" ".join(map(value_pattern, self.assignments(name))))
+                values = " ".join(map(value_pattern, self.assignments(name)))
+                self.budget.spend(len(values) // 8)
+                waiting += NAME.findall(values)
         return found
 
 
@@ -57,18 +69,27 @@ def value_pattern(assignment: Assignment) -> str:
     return " ".join(word.pattern for word in assignment.words)
 
 
-def expand(pattern: str, values: Mapping[str, Sequence[str]]) -> list[str]:
+def expand(pattern: str, values: Mapping[str, Sequence[str]], budget: Budget) -> list[str]:
     """Each text that `pattern` may become. A variable that is not in `values` stays as ${NAME}."""
+    if "$" not in pattern:
+        return [pattern]
     results, end = [""], 0
     for match in _REFERENCE.finditer(pattern):
         name, operator = match[1] or match[2], (match[3] or "")[-1:]
         choices = list(values.get(name, [f"${{{name}}}"]))
         if operator in ("-", "="):
-            choices += expand(match[4], values)
+            choices += expand(match[4], values, budget)
         elif operator == "+":
-            choices = ["", *expand(match[4], values)]
+            choices = ["", *expand(match[4], values, budget)]
         literal, end = pattern[end : match.start()], match.end()
-        results = _capped(result + literal + choice for result in results for choice in choices)
+        longer = [
+            result + literal[: MAX_VALUE_LENGTH + 1] + choice for result in results for choice in choices
+        ]
+        budget.spend(len(longer) + sum(map(len, longer)) // 64)
+        results = _capped(longer)
+        if all(len(result) > MAX_VALUE_LENGTH for result in results):
+            return results
+    budget.spend(len(results) * (len(pattern) - end) // 16)
     return [result + pattern[end:] for result in results]
 
 

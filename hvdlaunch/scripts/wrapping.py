@@ -1,21 +1,21 @@
 """Putting the prefix before each launch. Every other byte stays."""
 
-import os
+import functools
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from hvdlaunch.launchers.lines.names import LAUNCHER_WORD
 from hvdlaunch.scripts.directives import end_of_directives, header_size
 from hvdlaunch.scripts.launches import Launch, Survey, survey
+from hvdlaunch.scripts.limits import MAX_SCRIPT_BYTES
 from hvdlaunch.scripts.misses import Miss
+from hvdlaunch.scripts.other_files import OtherFiles
 from hvdlaunch.scripts.prefix import earlier_options, prefix, unwrapped, without_preambles
 from hvdlaunch.scripts.source import Source, foreign_language
 from hvdlaunch.scripts.text import Text, as_bytes
-from hvdlaunch.util.errors import HvdlaunchError, InputError
+from hvdlaunch.util.errors import HvdlaunchError
 
-MAX_OTHER_FILES = 32
 _OUR_VARIABLE = re.compile(r"\$\{?HVDLAUNCH_RUN")
 
 
@@ -23,23 +23,42 @@ _OUR_VARIABLE = re.compile(r"\$\{?HVDLAUNCH_RUN")
 class Wrapping:
     before: Source
     after: Source
-    launches: Sequence[Launch]  # with the line numbers of `before`
-    misses: Sequence[Miss]
+    survey: Survey  # of `before`
+
+    @property
+    def launches(self) -> Sequence[Launch]:
+        return self.survey.launches
+
+    @property
+    def misses(self) -> Sequence[Miss]:
+        return self.survey.misses
 
 
-def wrap(source: Source, preamble: str, options: Sequence[str] = (), *, renew: bool = False) -> Wrapping:
+def wrap(
+    source: Source,
+    preamble: str,
+    options: Sequence[str] = (),
+    *,
+    renew: bool = False,
+    found: Survey | None = None,
+) -> Wrapping:
     """What is wrapped already stays, unless there are new `options`, or `renew` asks for this preamble."""
-    found = examine(source)
-    is_new = any(not launch.wrapped for launch in found.launches)
+    found = found or examine(source)
+    is_new = any(not (launch.wrapped or launch.feeds_set_up) for launch in found.launches)
     base = unwrapped(source) if options else without_preambles(source)
     if not found.launches or not (is_new or options or renew or base.chars == source.chars):
-        return Wrapping(source, source, found.launches, found.misses)
-    launches = found.launches if base.chars == source.chars else survey(base.code).launches
+        return Wrapping(source, source, found)
+    base, launches = (source, found.launches) if base == source else (base, survey(base.code).launches)
+    launches = [launch for launch in launches if not launch.feeds_set_up]
     after = _with_insertions(base, launches, preamble, options or earlier_options(base.chars), renew)
+    fix = "put `hvdlaunch run --` before each launcher yourself"
+    if len(after.chars) > MAX_SCRIPT_BYTES:
+        raise source.code.budget.refusal(
+            f"wrapped, it would pass the limit of {MAX_SCRIPT_BYTES // 1024} KiB"
+        )
     if unwrapped(after).chars != unwrapped(source).chars:
-        fix = "put `hvdlaunch run --` before each launcher yourself"
         raise HvdlaunchError(f"{source.path}: not wrapped, since --undo would not restore it", fix)
-    return Wrapping(source, after, found.launches, found.misses)
+    return Wrapping(source, after, found)
 
 
 def examine(source: Source) -> Survey:
@@ -57,23 +76,16 @@ def _names_launcher(line: str) -> bool:
 
 def _in_other_files(source: Source, found: Survey) -> Iterator[Miss]:
     """Launches in the files that the script sources or runs, where those can be read from here."""
-    for line, name in list(dict.fromkeys(found.scripts))[:MAX_OTHER_FILES]:
-        relative = re.sub(r"^(\$\(\)|\$\{(SLURM_SUBMIT_DIR|PWD)\})/", "", name).replace("${HOME}", "~")
-        relative = os.path.expanduser(os.fsdecode(relative.encode("latin-1")))
-        places = [Path(relative), source.path.parent / relative]
-        path = next((place for place in places if os.path.isfile(place)), None)
-        if path and (first := _first_bare_launch(path)):
-            yield Miss(line, "file", as_bytes(f"{path}:{first}"))
-
-
-def _first_bare_launch(path: Path) -> int | None:
-    try:
-        other = Source.read(path)
-    except InputError:
-        return None
-    if foreign_language(other.code.chars) or not LAUNCHER_WORD.search(other.chars):
-        return None
-    return next((launch.line for launch in survey(other.code).launches if not launch.wrapped), None)
+    files = OtherFiles(source.path)
+    first_launches = {}
+    for name in dict.fromkeys(name for _, name in found.scripts):
+        if other := files.read(name):
+            bare = (each for each in other[1].launches if not (each.wrapped or each.feeds_set_up))
+            if first := next(bare, None):
+                first_launches[name] = as_bytes(f"{other[0]}:{first.line}")
+    for line, name in dict.fromkeys(found.scripts):
+        if name in first_launches:
+            yield Miss(line, "file", first_launches[name])
 
 
 def _with_insertions(
@@ -81,12 +93,13 @@ def _with_insertions(
 ) -> Source:
     prefixes = []
     homes: dict[Text, None] = {source.code: None} if renew else {}
+    can_hold = functools.cache(_can_hold_preamble)
     for launch in launches:
         if not launch.wrapped:
             words = prefix(options, computed=launch.computed, nested=launch.nested)
             prefixes.append(launch.code.insertion(launch.start, as_bytes(words)))
         if not launch.wrapped or _OUR_VARIABLE.search(launch.code.chars, launch.start, launch.start + 20):
-            homes[launch.job if launch.job and _can_hold_preamble(launch.job) else source.code] = None
+            homes[launch.job if launch.job and can_hold(launch.job) else source.code] = None
     block = as_bytes(preamble)
     if source.chars.partition("\n")[0].endswith("\r"):  # in a comment, a CR cannot spoil a keyword
         block = re.sub("(?m)^[^#].*", r"\g<0> #", block).replace("\n", "\r\n")

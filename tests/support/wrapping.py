@@ -49,7 +49,7 @@ def program(path, text):
 def run_script(data, shell="bash", **env):
     """The finished process, with each call of a launcher in its `calls`."""
     folder = Path.cwd() / "bin"
-    for name in ("srun", "mpirun", "mpiexec", "horovodrun", "torchrun"):
+    for name in ("srun", "mpirun", "mpiexec", "horovodrun", "torchrun", "python"):
         program(folder / name, LAUNCHER)
     program(folder / "sbatch", '#!/bin/sh\ncat "$@" >queued; exec env -u HVDLAUNCH_RUN bash queued')
     calls = Path.cwd() / "calls"

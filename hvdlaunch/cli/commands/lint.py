@@ -28,7 +28,17 @@ def execute(args: argparse.Namespace) -> int:
             say(f"hvdlaunch: error: {error}")
             unread.append(str(path))
             continue
-        findings += [{"file": str(path), "level": RULES[each.rule], **each._asdict()} for each in problems]
+        findings += [
+            {
+                "file": str(path),
+                "level": RULES[rule],
+                "line": line,
+                "rule": rule,
+                "message": message,
+                "fix": fix,
+            }
+            for line, rule, message, fix, _ in problems
+        ]
     if args.json:
         print_json({"findings": findings, "unread": unread})
     else:

@@ -31,7 +31,7 @@ def execute(args: argparse.Namespace) -> int:
     from hvdlaunch.scripts.prefix import travelling_preamble, unwrapped
     from hvdlaunch.scripts.source import Source
     from hvdlaunch.scripts.wrapping import wrap
-    from hvdlaunch.workflows.wrap import as_json, diff, refusals, report
+    from hvdlaunch.workflows.wrap import as_json, diff, report, warnings
 
     before = Source.read(args.script)
     if args.undo:
@@ -40,7 +40,7 @@ def execute(args: argparse.Namespace) -> int:
     else:
         wrapping = wrap(before, travelling_preamble(), _for_run(args))
         after, status, facts = wrapping.after, int(not wrapping.launches), as_json(wrapping)
-        say("\n".join([*report(wrapping), *refusals(before)]))
+        say("\n".join([*report(wrapping), *warnings(before)]))
     if args.in_place and after != before:
         write_atomically(args.script, after.data)
     if args.json:
@@ -72,6 +72,9 @@ def _words(args: argparse.Namespace) -> Iterator[str]:
             if name in ("env", "set") and equals and is_secret(variable, text):
                 fix = f"export {variable} before sbatch instead"
                 raise InputError(f"{variable} looks like a secret, and would be saved in the script", fix)
+            if is_secret("", value):
+                fix = "export it before sbatch, and name the variable here"
+                raise InputError(f"{flag} spells out a secret, which would be saved in the script", fix)
             is_path = name in _PATHS and ("/" in value or "." in value or name in ("lock", "venv"))
             # The script may change folder before it launches.
             yield f"{flag}={os.path.abspath(value) if is_path and os.path.exists(value) else value}"

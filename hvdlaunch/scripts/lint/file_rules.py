@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from hvdlaunch.scripts.directives import header_size
+from hvdlaunch.scripts.directives import header_lines, header_size
 from hvdlaunch.scripts.lint.problem import Problem
 from hvdlaunch.scripts.lint.script import Script
 from hvdlaunch.scripts.text import readable
@@ -12,6 +12,10 @@ from hvdlaunch.scripts.text import readable
 _NEAR_DIRECTIVE = re.compile(
     r"([ \t]+#SBATCH|[ \t]*#(?!SBATCH)(?i:SBATCH|SBTACH|SBACTH|SABTCH|SBATH|BATCH))\s+-"
 )
+_LONGEST_LINE = 20_000
+_CODE = r"""(?:[^\\'"#]|\\[^#]|(?<=\S)#|'[^']*'|"(?:[^"\\]|\\.)*")*"""
+_BEFORE_COMMENT = re.compile(_CODE)
+_COMMENTED_BACKSLASH = re.compile(rf"{_CODE}(?<!\S)\\[ \t]*#")
 
 
 def refused_file(script: Script) -> Iterator[Problem]:
@@ -28,17 +32,43 @@ def unchecked(script: Script) -> Iterator[Problem]:
             yield Problem(miss.line, "not-checked", miss.message, "look for the mistake with `bash -n`")
 
 
+def other_scheduler(script: Script) -> Iterator[Problem]:
+    if script.foreign:
+        yield Problem(script.foreign.line, "other-scheduler", script.foreign.message, script.foreign.fix)
+
+
 def broken_continuation(script: Script) -> Iterator[Problem]:
+    lines, result = script.source.lines, "so the command ends here and the next line runs by itself"
     for syntax in script.survey.texts[:1]:
-        for command in syntax.commands:
-            last = command.words[-1]
-            start = syntax.text.line_number(last.start)
-            lines = script.source.lines[start - 1 : start + 1]
-            if re.search(r"(^|\s)\\[ \t]+$", lines[0]) and lines[1:] and lines[1].strip():
-                message = (
-                    "a space follows the backslash, so the command ends here and the next line runs by itself"
+        ends = {syntax.text.line_number(each.words[-1].start) for each in syntax.commands}
+        starts = {syntax.text.line_number(each.words[0].start): each for each in reversed(syntax.commands)}
+        for number in (each for each in ends if each < len(lines) and "\\" in lines[each - 1]):
+            line, following = lines[number - 1][:_LONGEST_LINE], lines[number].strip()
+            code = _BEFORE_COMMENT.match(line)
+            if re.search(r"(^|\s)\\[ \t]+$", line) and following and code and code.end() == len(line):
+                message, fix = (
+                    f"a space follows the backslash, {result}",
+                    "delete the space after the backslash",
                 )
-                yield Problem(start, "broken-continuation", message, "delete the space after the backslash")
+            elif _COMMENTED_BACKSLASH.match(line) and following and not following.startswith("#"):
+                message, fix = (
+                    f"a comment follows the backslash, {result}",
+                    "move the comment above the command",
+                )
+            elif (rest := _rest_after_gap(lines, number)) in starts and starts[rest].argv[0].startswith("-"):
+                message = f"a comment or an empty line ends the command, so line {rest} runs by itself"
+                fix = "move the comment above the command, and leave no line empty"
+            else:
+                continue
+            yield Problem(number, "broken-continuation", message, fix)
+
+
+def _rest_after_gap(lines: list[str], number: int) -> int:
+    """For a line that is continued into comments or empty lines: the first line after them."""
+    end = number
+    while lines[number - 1].endswith("\\") and end < len(lines) and lines[end].lstrip()[:1] in ("", "#"):
+        end += 1
+    return end + 1 if end > number else 0
 
 
 def late_directive(script: Script) -> Iterator[Problem]:
@@ -46,20 +76,19 @@ def late_directive(script: Script) -> Iterator[Problem]:
     end = header_size(code.chars)
     reported_to = 0
     for comment in (each for syntax in script.survey.texts[:1] for each in syntax.comments):
-        is_directive = comment.start > end and code.chars.startswith("\n#SBATCH", comment.start - 1)
-        if is_directive and comment.start >= reported_to:
-            reported_to = comment.start + header_size(code.chars[comment.start :])  # once for each block
+        is_directive = comment > end and code.chars.startswith("\n#SBATCH", comment - 1)
+        if is_directive and comment >= reported_to:
+            reported_to = header_size(code.chars, comment)  # once for each block
             first = code.line_number(end)
             message = (
                 f"sbatch stops reading at the first command (line {first}), so it ignores this directive"
             )
             fix = f"move it, and any that follow it, above line {first}"
-            yield Problem(code.line_number(comment.start), "late-directive", message, fix)
+            yield Problem(code.line_number(comment), "late-directive", message, fix)
 
 
 def ignored_directive(script: Script) -> Iterator[Problem]:
-    chars = script.source.code.chars
-    for number, line in enumerate(chars[: header_size(chars)].split("\n"), start=1):
+    for number, line in header_lines(script.source.code.chars):
         is_old_command = line.startswith("#sbatch") and len(line[1:].partition("#")[0].split()) > 3
         if _NEAR_DIRECTIVE.match(line) and not is_old_command:
             message = (
@@ -70,7 +99,8 @@ def ignored_directive(script: Script) -> Iterator[Problem]:
 
 def bad_directive(script: Script) -> Iterator[Problem]:
     for each in script.directives.mistakes:
-        yield Problem(each.line, "bad-directive", f"{each.message}, so sbatch refuses the script", each.fix)
+        message = f"{each.message}, so sbatch refuses the script"
+        yield Problem(each.line, "bad-directive", message, each.fix, each.sure)
 
 
 def unexpanded_directive(script: Script) -> Iterator[Problem]:
@@ -86,6 +116,7 @@ def unexpanded_directive(script: Script) -> Iterator[Problem]:
 RULES = (
     refused_file,
     unchecked,
+    other_scheduler,
     broken_continuation,
     late_directive,
     ignored_directive,

@@ -39,8 +39,12 @@ def no_interface(script: Script) -> Iterator[Problem]:
 
 
 def needs_ssh(script: Script) -> Iterator[Problem]:
+    shape = script.allocation
+    # A job that asks for neither nodes nor tasks gets one of each.
+    may_span = shape.nodes != 1 and bool(script.directives.get("nodes", "ntasks", "nodelist", "gpus"))
     for step in script.steps:
-        is_remote = step.line.has("hosts", "hostfile") and not is_local(step) and script.allocation.nodes != 1
+        names_several = shape.nodes != 1 and "," in (step.line.value("hosts") or "")
+        is_remote = step.line.has("hosts", "hostfile") and not is_local(step) and (may_span or names_several)
         if step.line.launcher == "horovodrun" and is_remote and not step.wrapped:
             message = "horovodrun reaches the other nodes by ssh, which many clusters do not allow"
             yield Problem(step.number, "needs-ssh", message, f"start the ranks with srun or mpirun, {_WRAP}")
@@ -48,8 +52,7 @@ def needs_ssh(script: Script) -> Iterator[Problem]:
 
 def openmpi5_flag(script: Script) -> Iterator[Problem]:
     # Hydra spells these with one dash, and is right to.
-    is_hydra = re.search(r"(?i)mpich|mvapich|intel-?mpi|\bimpi|I_MPI_|-genv|-ppn|hydra", script.live_text)
-    for step in script.steps if not is_hydra else ():
+    for step in script.steps if not script.names_hydra else ():
         changes = {
             readable(" ".join(option.words)): new
             for option in step.line.options()

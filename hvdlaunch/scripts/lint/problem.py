@@ -10,10 +10,17 @@ RULES: dict[str, Level] = {
     "bom": "error",
     "no-shebang": "error",
     "broken-continuation": "error",
+    "typographic-dash": "error",
+    "typographic-quote": "warning",
+    "no-break-space": "error",
+    "other-scheduler": "warning",
     "late-directive": "warning",
     "ignored-directive": "warning",
     "bad-directive": "error",
     "unexpanded-directive": "warning",
+    "missing-srun": "error",
+    "repeated-launcher": "error",
+    "early-rank": "error",
     "np-mismatch": "warning",
     "ranks-vs-gpus": "warning",
     "gpus-per-task": "warning",
@@ -38,3 +45,4 @@ class Problem(NamedTuple):
     rule: str
     message: str  # what is wrong, and why it matters
     fix: str
+    sure: bool = False  # the job cannot work, wherever it runs and whichever branch it takes

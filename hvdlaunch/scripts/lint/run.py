@@ -3,7 +3,14 @@
 import re
 from collections.abc import Iterator
 
-from hvdlaunch.scripts.lint import file_rules, launch_rules, setting_rules, shape_rules
+from hvdlaunch.scripts.lint import (
+    file_rules,
+    launch_rules,
+    setting_rules,
+    shape_rules,
+    task_rules,
+    typography_rules,
+)
 from hvdlaunch.scripts.lint.problem import RULES, Problem
 from hvdlaunch.scripts.lint.script import Script
 from hvdlaunch.scripts.source import Source
@@ -16,33 +23,35 @@ _WHOLE_FILE = 0
 
 def lint(source: Source, fabric: str = "auto") -> list[Problem]:
     """`fabric` is the profile's: some settings are mistakes only on some hardware."""
-    script = Script(source, fabric)
-    rules = (*file_rules.RULES, *shape_rules.RULES, *launch_rules.RULES, *setting_rules.RULES)
-    problems = {problem for rule in rules for problem in rule(script)}
+    return problems_of(Script(source, fabric))
+
+
+def problems_of(script: Script) -> list[Problem]:
+    modules = (file_rules, typography_rules, shape_rules, task_rules, launch_rules, setting_rules)
+    problems = {problem for module in modules for rule in module.RULES for problem in rule(script)}
+    firsts = _first_lines(script.source.lines)
     silenced = set()
-    for written, applies, name in _silencers(source.lines):
-        silenced.add((applies, name))
+    for written, applies, name in _silencers(script.source.lines):
+        silenced.add((firsts[applies], name))
         if name not in RULES:
+            script.source.code.budget.spend(1000)
             message = f"there is no rule {readable(name)}, so this comment silences nothing"
-            problems.add(Problem(written, "unknown-rule", message, did_you_mean(name, RULES)))
-    return sorted(p for p in problems if not silenced & {(p.line, p.rule), (_WHOLE_FILE, p.rule)})
+            problems.add(Problem(written, "unknown-rule", message, did_you_mean(name[:40], RULES)))
+    return sorted(p for p in problems if not silenced & {(firsts[p.line], p.rule), (_WHOLE_FILE, p.rule)})
 
 
 def _silencers(lines: list[str]) -> Iterator[tuple[int, int, str]]:
-    """Each name in a comment, with the line that it is written on and a line that it applies to."""
+    """Each name in a comment, with the line that it is written on and the line that it applies to."""
     for number, line in enumerate(lines, start=1):
         if match := _SILENCER.search(line):
             stands_alone = not line[: match.start()].strip()
-            covered = [_WHOLE_FILE] if match[1] else _command_at(lines, number + stands_alone)
-            for name in re.split(r"\s*,\s*", match[2].lower()):
-                yield from ((number, each, name) for each in covered)
+            for name in match[2].lower().split(","):
+                yield number, _WHOLE_FILE if match[1] else number + stands_alone, name.strip()
 
 
-def _command_at(lines: list[str], number: int) -> list[int]:
-    """The lines that backslashes join to this one."""
-    first = last = number
-    while first > 1 and lines[first - 2].endswith("\\"):
-        first -= 1
-    while last < len(lines) and lines[last - 1].endswith("\\"):
-        last += 1
-    return list(range(first, last + 1))
+def _first_lines(lines: list[str]) -> list[int]:
+    """By a line's number: the first of the lines that backslashes join it to."""
+    firsts = [_WHOLE_FILE, 1]
+    for number, line in enumerate(lines, start=1):
+        firsts.append(firsts[number] if line.endswith("\\") else number + 1)
+    return firsts

@@ -1,7 +1,8 @@
 """What the rules are shown: the allocation, the launches and the settings, as far as the text tells."""
 
+import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from hvdlaunch.launchers.lines.line import Line
@@ -11,9 +12,13 @@ from hvdlaunch.launchers.lines.steps import is_set_up
 from hvdlaunch.launchers.lines.user_settings import variables_of
 from hvdlaunch.scripts.directives import Directives, read_directives, whole_number
 from hvdlaunch.scripts.launches import Launch, Survey, survey
+from hvdlaunch.scripts.other_files import OtherFiles
+from hvdlaunch.scripts.schedulers import other_scheduler
 from hvdlaunch.scripts.source import Source, foreign_language
+from hvdlaunch.scripts.syntax import Word
 from hvdlaunch.scripts.variables import Variables, expand, value_pattern
 
+_HYDRA = re.compile(r"(?i)mpich|mvapich|intel-?mpi|\bimpi|I_MPI_|-genv|-ppn|hydra")
 _INTO_CONTAINER = re.compile("^(APPTAINER|SINGULARITY)ENV_")
 
 
@@ -25,9 +30,17 @@ class Allocation:
     tasks: int | None = None
     cpus_per_task: int | None = None
     gpus: int | None = None  # in all
+    tasks_per_node: int | None = None
+
+    def variables(self) -> dict[str, list[str]]:
+        known = {
+            "SLURM_NTASKS": self.tasks, "SLURM_NPROCS": self.tasks, "SLURM_NNODES": self.nodes,
+            "SLURM_JOB_NUM_NODES": self.nodes, "SLURM_CPUS_PER_TASK": self.cpus_per_task,
+        }  # fmt: skip
+        return {name: [str(number)] for name, number in known.items() if number}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Step:
     number: int  # of its first line
     line: Line
@@ -41,7 +54,7 @@ class Step:
         return not is_set_up(self.line) and (is_script or self.line.launcher == "horovodrun")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Setting:
     name: str
     value: str | None  # None where only running the script would tell
@@ -50,36 +63,32 @@ class Setting:
 
 
 class Script:
-    def __init__(self, source: Source, fabric: str) -> None:
+    def __init__(
+        self, source: Source, fabric: str, found: Survey | None = None, directives: Directives | None = None
+    ) -> None:
+        """`submit` has a survey already, and directives to which it has added its own."""
         self.source = source
         self.fabric = fabric
         self.language = foreign_language(source.code.chars)
-        self.directives = read_directives(source.code.chars)
+        self.foreign = other_scheduler(source.code.chars)
+        self.directives = directives or read_directives(source.code.chars)
         self.allocation = _allocation(self.directives)
-        self.survey = Survey() if self.language else survey(source.code)
-        self._variables = Variables([each for text in self.survey.texts for each in text.assignments])
+        self.survey = found or (Survey() if self.language else survey(source.code))
+        self.files = OtherFiles(source.path)
+        assignments = [each for text in self.survey.texts for each in text.assignments]
+        self._variables = Variables(assignments, source.code.budget)
         # A here-document that is submitted has an allocation of its own.
         self.steps = [step for each in self.survey.launches if not each.job and (step := self._step(each))]
         self.settings = list(dict.fromkeys(self._settings()))
         self.live_text = "\n".join(line for line in source.lines if not line.lstrip().startswith("#"))
 
-    def _resolved(self, pattern: str) -> str:
-        choices = self._variables.expand(pattern)
-        shape = self.allocation
-        known = {
-            "SLURM_NTASKS": shape.tasks, "SLURM_NPROCS": shape.tasks, "SLURM_NNODES": shape.nodes,
-            "SLURM_JOB_NUM_NODES": shape.nodes, "SLURM_CPUS_PER_TASK": shape.cpus_per_task,
-        }  # fmt: skip
-        values = {name: [str(number)] for name, number in known.items() if number}
-        return expand(choices[0], values)[0] if len(choices) == 1 else pattern
+    @functools.cached_property
+    def names_hydra(self) -> bool:
+        """Whether its mpirun seems to be MPICH's or Intel's, not Open MPI's."""
+        return bool(_HYDRA.search(self.live_text))
 
     def _step(self, launch: Launch) -> Step | None:
-        argv = []
-        for word in launch.words:
-            text = self._resolved(word.pattern)
-            is_split = "$" in word.pattern and ("[@]" in word.pattern or word.text.origins[0][1] == "bare")
-            argv += text.split() if is_split else [text]
-        line = split_text(argv)
+        line = split_text(resolved_argv(launch.words, self._variables, self.allocation))
         return Step(launch.line, line, launch.wrapped) if line else None
 
     def _settings(self) -> Iterator[Setting]:
@@ -98,8 +107,25 @@ class Script:
                 yield self._setting(name, value, step.number)
 
     def _setting(self, name: str, pattern: str, line: int, exported: bool = True) -> Setting:
-        value = self._resolved(pattern)
+        value = resolved(pattern, self._variables, self.allocation)
         return Setting(_INTO_CONTAINER.sub("", name), None if "$" in value else value, line, exported)
+
+
+def resolved(pattern: str, variables: Variables, shape: Allocation) -> str:
+    """With the value of each variable that has only one."""
+    if "$" not in pattern:
+        return pattern
+    choices = variables.expand(pattern)
+    return expand(choices[0], shape.variables(), variables.budget)[0] if len(choices) == 1 else pattern
+
+
+def resolved_argv(words: Sequence[Word], variables: Variables, shape: Allocation) -> list[str]:
+    argv = []
+    for word in words:
+        text = resolved(word.pattern, variables, shape)
+        is_split = "$" in word.pattern and ("[@]" in word.pattern or not word.typed.startswith(("'", '"')))
+        argv += text.split() if is_split else [text]
+    return argv
 
 
 def _allocation(directives: Directives) -> Allocation:
@@ -109,7 +135,10 @@ def _allocation(directives: Directives) -> Allocation:
     each_node = directives.number("ntasks-per-node")
     if not directives.get("ntasks") and nodes and each_node:
         tasks = nodes * each_node
-    return Allocation(nodes, tasks, directives.number("cpus-per-task"), _gpus(directives, nodes, tasks))
+    if not directives.get("nodes") and tasks and tasks <= (each_node or 1):
+        nodes = 1
+    cpus = directives.number("cpus-per-task")
+    return Allocation(nodes, tasks, cpus, _gpus(directives, nodes, tasks), each_node)
 
 
 def _gpus(directives: Directives, nodes: int | None, tasks: int | None) -> int | None:

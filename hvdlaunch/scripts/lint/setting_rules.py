@@ -2,13 +2,18 @@
 
 import difflib
 import re
+from collections import Counter
 from collections.abc import Iterator
+from itertools import islice
 
 from hvdlaunch.launchers.lines.horovodrun_options import KNOBS
 from hvdlaunch.scripts.lint.known_variables import KNOWN
 from hvdlaunch.scripts.lint.problem import Problem
 from hvdlaunch.scripts.lint.script import Script
 from hvdlaunch.scripts.text import readable
+from hvdlaunch.scripts.variables import NAME
+
+MAX_NAMES = 1000  # whose spelling is checked
 
 _HCA = re.compile(r"(mlx[45]_|hfi1_|bnxt_re|qib|irdma|rocep)\w*(:\d)?")
 _IP_INTERFACE = re.compile(r"(ib|eth|bond|hsn|eno|ens)\d+|enp\d\w+")
@@ -64,9 +69,11 @@ def ib_disabled(script: Script) -> Iterator[Problem]:
 
 
 def misspelt_setting(script: Script) -> Iterator[Problem]:
+    read = set(NAME.findall(script.live_text))
+    names = dict.fromkeys(each.name for each in script.settings if each.exported and each.name not in read)
+    guesses = {name: _meant(name[:80]) for name in islice(names, MAX_NAMES)}
     for setting in script.settings:
-        guess = _meant(setting.name)
-        if guess and setting.exported and not _is_read(setting.name, script):
+        if setting.exported and (guess := guesses.get(setting.name)):
             message = f"nothing reads {setting.name}, so it has no effect"
             yield Problem(setting.line, "misspelt-setting", message, f"did you mean {guess}?")
 
@@ -81,10 +88,6 @@ def _meant(name: str) -> str | None:
     matches = difflib.get_close_matches(rest, known, n=1, cutoff=0.86 if first in KNOWN else 1)
     meant = f"{families[0]}_{matches[0]}" if matches else name
     return meant if meant != name else None
-
-
-def _is_read(name: str, script: Script) -> bool:
-    return bool(re.search(rf"\$\{{?{re.escape(name)}\b", script.live_text))
 
 
 def setting_value(script: Script) -> Iterator[Problem]:
@@ -121,11 +124,12 @@ def _wrong_value(name: str, value: str) -> tuple[str, str] | None:
 def not_exported(script: Script) -> Iterator[Problem]:
     if re.search(r"set +(-\w*a|-o +allexport)", script.live_text):
         return
+    mentions = Counter(match[0] for match in re.finditer(r"\b(NCCL|HOROVOD)_\w+", script.live_text))
     for setting in script.settings:
         family, _, rest = setting.name.partition("_")
         if setting.exported or rest not in KNOWN.get(family, ()):
             continue
-        if len(re.findall(rf"\b{setting.name}\b", script.live_text)) == 1:
+        if mentions[setting.name] == 1:
             message = f"{setting.name} is set but not exported, so the ranks never see it"
             yield Problem(setting.line, "not-exported", message, "put `export` before it")
 

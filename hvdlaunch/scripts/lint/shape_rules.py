@@ -4,8 +4,9 @@ import math
 import re
 from collections.abc import Iterator
 
+from hvdlaunch.launchers.lines.faults import asks_to_oversubscribe
 from hvdlaunch.launchers.lines.steps import is_set_up, starts_own_ranks
-from hvdlaunch.scripts.directives import whole_number
+from hvdlaunch.scripts.directives import TASK_OPTIONS, whole_number
 from hvdlaunch.scripts.lint.problem import Problem
 from hvdlaunch.scripts.lint.script import Allocation, Script, Step
 from hvdlaunch.util.console import count
@@ -30,23 +31,41 @@ def _training(script: Script) -> dict[Step, int | None]:
 
 def np_mismatch(script: Script) -> Iterator[Problem]:
     tasks, nodes, gpus = script.allocation.tasks, script.allocation.nodes, script.allocation.gpus
-    training = _training(script)
+    counts = _training(script).values()
+    largest = None if None in counts else max(filter(None, counts), default=0)
+    env = {each.name: each.value or "1" for each in script.settings if "_MCA_" in each.name}
+    most_by_default = _most_by_default(script)
     for step in script.steps:
         line, ranks = step.line, whole_number(step.line.value("np"))
         if ranks is None or len(line.parts) > 1:
             continue
-        slots = _horovodrun_slots(step)
-        spreads = line.has(*_OWN_SLOTS) or re.search("(?i)ppr|oversub", line.value("map-by") or "")
+        slots = _listed_slots(step)
+        script.source.code.budget.spend(len(env))
+        oversubscribes = line.launcher == "mpirun" and asks_to_oversubscribe(line, env)
+        spreads = oversubscribes or line.has(*_OWN_SLOTS) or re.search("(?i)ppr", line.value("map-by") or "")
         # A script that tries several sizes is right if one of them fills the job.
-        is_largest = step.trains and all(other is not None and other <= ranks for other in training.values())
+        is_largest = step.trains and largest is not None and largest <= ranks
         forks = ranks == 1 and (nodes or 1) == 1  # one rank that starts workers of its own
-        if slots is not None and ranks > slots:
-            message = f"-np is {ranks} but -H offers {count(slots, 'slot')}, so horovodrun refuses to start"
+        is_open_mpi = line.launcher == "mpirun" and not script.names_hydra
+        if (
+            slots
+            and ranks > slots
+            and (line.launcher == "horovodrun" or (is_open_mpi and not oversubscribes))
+        ):
+            message = (
+                f"-np is {ranks} but -H offers {count(slots, 'slot')}, so {line.launcher} refuses to start"
+            )
             yield Problem(step.number, "np-mismatch", message, "give each host one slot for each rank on it")
         elif tasks and ranks > tasks and line.launcher == "mpirun" and not spreads:
             message = f"-np is {ranks} but the job has {count(tasks, 'task')}: Open MPI finds too few slots"
             fix = f"ask for {ranks} tasks, and write -np $SLURM_NTASKS"
             yield Problem(step.number, "np-mismatch", message, fix)
+        elif nodes and nodes < ranks <= most_by_default and is_open_mpi and not spreads:
+            message = (
+                f"-np is {ranks} but the job asks for no tasks, so it gets {nodes}, one on each node: "
+                "Open MPI finds too few slots, unless the site hands out whole nodes"
+            )
+            yield Problem(step.number, "np-mismatch", message, f"add #SBATCH --ntasks={ranks}")
         elif is_largest and nodes and nodes > 1 and line.launcher == "horovodrun" and is_local(step):
             message = f"horovodrun is given no other hosts, so it uses one of the job's {nodes} nodes"
             yield Problem(
@@ -59,15 +78,27 @@ def np_mismatch(script: Script) -> Iterator[Problem]:
             )
 
 
+def _most_by_default(script: Script) -> float:
+    """Up to how many ranks it is plain that the job relies on Slurm's default of one task a node."""
+    directives = script.directives
+    if directives.get(
+        "exclusive", "mincpus", "cpus-per-gpu", "cores-per-socket", "sockets-per-node", *TASK_OPTIONS
+    ):
+        return 0
+    # More ranks than a node has GPUs, and no word about CPUs: that is written for a site of whole nodes.
+    return math.inf if directives.get("cpus-per-task") else 8 * (script.allocation.nodes or 0)
+
+
 def is_local(step: Step) -> bool:
     """Whether a horovodrun line stays on the node that runs it."""
     names = {host.partition(":")[0] for host in (step.line.value("hosts") or "localhost").split(",")}
     elsewhere = step.line.has("hostfile", "host-discovery-script") or "$" in "".join(step.line.program[:1])
-    return names <= {"localhost", "127.0.0.1"} and not elsewhere
+    return names <= {"localhost", "127.0.0.1", "${HOSTNAME}", "${SLURMD_NODENAME}"} and not elsewhere
 
 
-def _horovodrun_slots(step: Step) -> int | None:
-    hosts = step.line.value("hosts") or "$"
+def _listed_slots(step: Step) -> int | None:
+    lists = [option.value for option in step.line.options("hosts", "host")]
+    hosts = ",".join(lists[-1:] if step.line.launcher == "horovodrun" else lists) or "$"
     slots = [whole_number(host.partition(":")[2]) for host in hosts.split(",")]
     return sum(filter(None, slots)) if all(slots) and "$" not in hosts else None
 

@@ -2,7 +2,9 @@
 
 import json
 import os
+import re
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -12,16 +14,22 @@ from hvdlaunch.model.spec import JobSpec
 from hvdlaunch.planning.directives import directive_line, explicit_arguments
 from hvdlaunch.planning.job_script import without_secrets
 from hvdlaunch.planning.shape import check_scale
-from hvdlaunch.scripts.directives import read_directives, whole_number
+from hvdlaunch.scripts.directives import Directive as ScriptDirective
+from hvdlaunch.scripts.directives import Directives, read_directives, whole_number
+from hvdlaunch.scripts.lint.script import Script
 from hvdlaunch.scripts.prefix import earlier_options, pinned_preamble
-from hvdlaunch.scripts.source import Source
-from hvdlaunch.scripts.wrapping import wrap
+from hvdlaunch.scripts.schedulers import other_scheduler, translated_directives
+from hvdlaunch.scripts.source import Source, interpreter
+from hvdlaunch.scripts.wrapping import examine, wrap
 from hvdlaunch.util.errors import InputError
 from hvdlaunch.util.shell import quote
 from hvdlaunch.workflows.submission.script_directives import added_directives, in_words
+from hvdlaunch.workflows.submission.script_findings import judged
 from hvdlaunch.workflows.wrap import report
 
 MAX_PLAN_BYTES = 100_000  # the kernel allows one variable 128 KiB
+
+_ASKS_SLURM = re.compile(r"(?i:scontrol)\S{0,3}\s.{0,40}\bjob|squeue\s.{0,200}%o")
 
 
 def script_profile(path: Path, given: str | None) -> str | None:
@@ -40,11 +48,18 @@ def plan_script(
     path: Path, args: Sequence[str], spec: JobSpec, more_directives: Iterable[Directive] = ()
 ) -> Plan:
     source, mends = Source.read_mended(path)
-    own = read_directives(source.chars)
+    own = _own_directives(source)
     added = added_directives(spec, own, path.name, more_directives)
     spec, secrets = without_secrets(spec)
-    wrapping = wrap(source, pinned_preamble(_as_variable(spec)), renew=True)
-    remarks = report(wrapping)
+    found = examine(source)
+    # The job is judged as it will be queued, with what options and the profile add.
+    queued = [*own.found, *(ScriptDirective(each.name, each.value or "", 1) for each in added)]
+    script = Script(source, spec.settings.network.fabric, found, replace(own, found=queued))
+    findings = judged(script, refuses=spec.settings.check.mode == "fail")
+    own_path = os.path.join(os.getcwd(), path) if _asks_for_own_path(script) else None
+    preamble = pinned_preamble(_as_variable(spec), own_path, is_bash=interpreter(source.chars) == "bash")
+    wrapping = wrap(source, preamble, renew=True, found=found)
+    remarks = [*report(wrapping), *findings]
     if not wrapping.launches:
         problem = "\n".join([f"{path} was not submitted: it has no launch that can be pinned", *remarks])
         raise InputError(problem, "or queue it as it is with sbatch")
@@ -71,6 +86,22 @@ def plan_script(
         remarks=(*remarks, *check_scale(spec, nodes or 1)),
         secrets=secrets,
     )
+
+
+def _own_directives(source: Source) -> Directives:
+    own = read_directives(source.chars)
+    if foreign := other_scheduler(source.chars):
+        own.found += translated_directives(source.chars, foreign.scheduler)  # sbatch reads them last
+    return own
+
+
+def _asks_for_own_path(script: Script) -> bool:
+    """Whether it, or a script that it names, may look for the job's Command."""
+    names = [name for _, name in script.survey.scripts]
+    names += [word for step in script.steps for word in step.line.program[:3] if word.endswith(".sh")]
+    others = filter(None, map(script.files.read, dict.fromkeys(names)))
+    texts = (script.live_text, *(found.texts[0].text.chars for _, found in others))
+    return any(_ASKS_SLURM.search(text) for text in texts)
 
 
 def _decoded(chars: str) -> str:

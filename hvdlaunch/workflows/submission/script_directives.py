@@ -10,17 +10,16 @@ from hvdlaunch.model.plan import Directive, Shape
 from hvdlaunch.model.spec import JobSpec
 from hvdlaunch.planning.directives import job_directives
 from hvdlaunch.planning.shape import job_shape, requested_gpus
-from hvdlaunch.scripts.directives import Directives
+from hvdlaunch.scripts.directives import TASK_OPTIONS, Directives
 from hvdlaunch.util.errors import InputError
 from hvdlaunch.util.units import parse_seconds, time_in_words
 
-_TASKS = ("ntasks", "ntasks-per-node", "ntasks-per-gpu", "ntasks-per-socket", "ntasks-per-core")
 _GPUS = ("gres", "gpus", "gpus-per-node", "gpus-per-task", "gpus-per-socket", "tres-per-task")
 _CPUS = ("cpus-per-task", "cpus-per-gpu", "mincpus")
 _MEMORY = ("mem", "mem-per-cpu", "mem-per-gpu")
 # A script that has one of a family has settled the matter.
 _FAMILIES = (
-    _TASKS, _GPUS, _CPUS, _MEMORY, ("exclusive", "oversubscribe"), ("requeue", "no-requeue"),
+    TASK_OPTIONS, _GPUS, _CPUS, _MEMORY, ("exclusive", "oversubscribe"), ("requeue", "no-requeue"),
     ("nodes", "nodelist", "nodefile", "ntasks"),
 )  # fmt: skip
 
@@ -38,7 +37,8 @@ def added_directives(spec: JobSpec, own: Directives, name: str, more: Iterable[D
     if derived and derived.ranks_per_node > 1 and not (slurm.ntasks or slurm.ntasks_per_node):
         counts["ntasks-per-node"] = derived.ranks_per_node
     lines = [Directive(each, str(n), f"slurm.{each.replace('-', '_')}") for each, n in counts.items() if n]
-    lines += [each for each in job_directives(spec, shape, name, more) if each.name not in counts]
+    theirs = {each.name for each in own.found}
+    lines += [each for each in job_directives(spec, shape, name, more, theirs) if each.name not in counts]
     return [each for each in lines if each.key in spec.explicit or not own.get(*_family(each.name))]
 
 
@@ -54,7 +54,7 @@ def _derived_shape(spec: JobSpec, own: Directives) -> Shape | None:
         for name in ("nodes", "ntasks", "ntasks_per_node", "cpus_per_task")
     }
     is_counted = numbers["ntasks_per_node"] or (numbers["ntasks"] and numbers["nodes"])
-    if own.heterogeneous or (own.get(*_TASKS, *_GPUS, *_CPUS) and not is_counted):
+    if own.heterogeneous or (own.get(*TASK_OPTIONS, *_GPUS, *_CPUS) and not is_counted):
         return None
     values = {name: n for name, n in numbers.items() if n and f"slurm.{name}" not in spec.explicit}
     if gpus := own.get(*_GPUS):
@@ -68,7 +68,7 @@ def _derived_shape(spec: JobSpec, own: Directives) -> Shape | None:
 
 
 def in_words(directives: Mapping[str, Directive]) -> str:
-    shown = ("nodes", *_TASKS, *_GPUS, *_CPUS, *_MEMORY)
+    shown = ("nodes", *TASK_OPTIONS, *_GPUS, *_CPUS, *_MEMORY)
     asked = [f"{name} {directives[name].value}" for name in shown if name in directives]
     time = "for the partition's default time"
     if limit := directives.get("time"):

@@ -38,6 +38,17 @@ def test_in_place_keeps_mode_and_link_and_undo_restores(cli, job):
     assert job.read_text() == SCRIPT
 
 
+def test_in_place_keeps_hard_links_and_leaves_a_read_only_file(cli, job):
+    os.link(job, "twin")
+    assert cli("wrap", "--in-place", job).returncode == 0
+    assert job.samefile("twin") and job.read_text() != SCRIPT
+    saved = job.read_text()
+    job.chmod(0o444)
+    done = cli("wrap", "--undo", "--in-place", job)
+    assert (done.returncode != 0, job.read_text()) == (True, saved)
+    assert "read-only" in done.stderr
+
+
 def test_the_diff_is_one_that_applies(cli, job):
     printed = cli("wrap", job).stdout
     subprocess.run(["git", "apply", "-p0"], input=cli("wrap", "--diff", job).stdout, text=True, check=True)
@@ -53,7 +64,12 @@ def test_options_reach_run_with_paths_that_survive_a_cd(cli, job):
 
 @pytest.mark.parametrize(
     ("options", "complaint"),
-    [(["-N", "4"], "is for sbatch"), (["--profile", "h100"], "h100"), (["--env", "HF_TOKEN=a"], "secret")],
+    [
+        (["-N", "4"], "is for sbatch"),
+        (["--profile", "h100"], "h100"),
+        (["--env", "HF_TOKEN=a"], "secret"),
+        (["--setup", "export HF_TOKEN=hunter2"], "secret"),
+    ],
 )
 def test_bad_options_change_nothing(cli, job, options, complaint):
     done = cli("wrap", "--in-place", *options, job)

@@ -63,6 +63,13 @@ MISTAKES = [
     ("openmpi5-flag", 7, LAUNCH, "mpirun -bind-to none -map-by slot python"),
     ("openmpi5-flag", 8, LAUNCH, 'F="--rank-by core"\nmpirun $F python'),
     ("mca-conflict", 7, LAUNCH, "mpirun -mca btl ^openib --mca btl self python"),
+    ("typographic-dash", 1, "bash", "bash \u2013l"),
+    ("typographic-quote", 4, "-c8", "-c8 -p \u201cgpu\u201d"),
+    ("no-break-space", 7, "train.py", "train.py\u00a0--fast"),
+    ("other-scheduler", 5, "-c8", "-c8\n#$ -cwd"),
+    ("missing-srun", 7, LAUNCH, "torchrun --nnodes 2"),
+    ("repeated-launcher", 7, LAUNCH, "srun torchrun --nnodes 2"),
+    ("early-rank", 7, "train.py", "train.py --rank $SLURM_PROCID"),
     ("unknown-rule", 6, EXPORT, "# hvdlaunch: disable=crfl"),
     ("not-checked", 1, "bash", "tcsh"),
 ]

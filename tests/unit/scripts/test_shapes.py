@@ -35,6 +35,10 @@ RUN = {
     "timeout": "timeout -k 5 --signal TERM 60 srun a",
     "nohup, nice and stdbuf": "nohup nice -n 5 stdbuf -oL srun a",
     "exec": "exec srun a",
+    "flock": "flock lock srun a; flock -x -w 5 lock mpirun b; flock lock -c 'srun \"c d\"'",
+    "torch's modules": "python -m torch.distributed.launch a; python -u -m torch.distributed.run b",
+    "module in a variable": 'P=python; $P -m torch.distributed.run a; L="$P -m torch.distributed.run"; $L',
+    "torch's module in a string": "P=python; bash -c \"$P -m torch.distributed.launch a\"",
     "full path": 'bin/srun a; "$PWD/bin/mpirun" b; $PWD/bin/mpiexec c',
     "quoted or escaped": "echo a\n\\srun a; 'srun' b",
     "substitutions": 'echo "[$(srun a)]" `srun b`; cat <(srun c); x=`srun d`; echo "`srun e`"',
@@ -77,7 +81,7 @@ ONLY_NAMED = {
 
 REPORTED = {
     "ibrun": ("ibrun -np 4 python a.py", "unknown"),
-    "torch's old launcher": ("python -m torch.distributed.launch a.py", "unknown"),
+    "deepspeed": ("deepspeed --num_gpus 4 a.py", "unknown"),
     "container": ("apptainer exec --nv a.sif horovodrun -np 4 python a.py", "container"),
     "container and variable": ('M=(mpirun -np 2); docker exec box "${M[@]}" a', "container"),
     "container and here-document": ("singularity exec a.sif bash <<EOF\nmpirun a\nEOF", "container"),

@@ -1,0 +1,49 @@
+"""The scripts that a job script sources or runs, as far as they can be read from here."""
+
+import os
+import re
+from pathlib import Path
+
+from hvdlaunch.scripts.launches import Survey, survey
+from hvdlaunch.scripts.limits import MAX_SCRIPT_BYTES
+from hvdlaunch.scripts.source import Source, foreign_language
+from hvdlaunch.util.errors import InputError
+
+MAX_OTHER_FILES = 32
+
+_OF_INTEREST = re.compile("run|exec|launch|deepspeed|scontrol|squeue")
+
+
+class OtherFiles:
+    """Each is read once, and together they may be as large as one script."""
+
+    def __init__(self, script: Path) -> None:
+        self._folder = script.parent
+        self._by_name: dict[str, tuple[Path, Survey] | None] = {}
+        self._room = MAX_SCRIPT_BYTES
+
+    def read(self, name: str) -> tuple[Path, Survey] | None:
+        """`name` is as the script spells it. None unless it is a shell script with something of interest."""
+        if name not in self._by_name and len(self._by_name) < MAX_OTHER_FILES:
+            path = self._find(name)
+            found = self._survey(path) if path else None
+            self._by_name[name] = (path, found) if path and found else None
+        return self._by_name.get(name)
+
+    def _find(self, name: str) -> Path | None:
+        relative = re.sub(r"^(\$\(\)|\$\{(SLURM_SUBMIT_DIR|PWD)\})/", "", name).replace("${HOME}", "~")
+        relative = os.path.expanduser(os.fsdecode(relative.encode("latin-1")))
+        return next(
+            (each for each in (Path(relative), self._folder / relative) if os.path.isfile(each)), None
+        )
+
+    def _survey(self, path: Path) -> Survey | None:
+        try:
+            if path.suffix == ".py" or path.stat().st_size > self._room:
+                return None
+            other = Source.read(path)
+            self._room -= len(other.chars)
+            is_worth_parsing = _OF_INTEREST.search(other.chars) and not foreign_language(other.code.chars)
+            return survey(other.code) if is_worth_parsing else None
+        except (InputError, OSError):
+            return None
