@@ -8,11 +8,16 @@ import struct
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
+from hvdlaunch.config.layers import resolve
+from hvdlaunch.model.layout import Layout
+from hvdlaunch.perf.tune.search import Tuning
 from hvdlaunch.util.errors import HvdlaunchError
 from hvdlaunch.util.files import write_atomically
+from hvdlaunch.workflows.measuring import tune
 from tests.support.cluster import HVDLAUNCH
 from tests.support.software import write
 from tests.support.timelines import named
@@ -154,3 +159,13 @@ def test_a_write_that_finds_no_room_leaves_the_old_file(cli, linked):
         os.link(script, "twin")
     done = cli("wrap", "--in-place", script, preexec_fn=limit)
     assert (done.returncode, script.read_text(), os.listdir("own")) == (1, SCRIPT, ["job.sbatch"])
+
+
+def test_tune_gives_its_winner_as_options_if_its_file_has_appeared():
+    runner = SimpleNamespace(
+        session=SimpleNamespace(layout=Layout(("a",), (2,))), workload=SimpleNamespace(in_words=str)
+    )
+    tuning = Tuning({"horovod.cycle_time_ms": "2"}, 1.2, [], None, [])
+    saved = tune._save(runner, resolve(), tuning, write("tuned.yaml", "mine"))
+    assert (Path("tuned.yaml").read_text(), saved.profile) == ("mine", None)
+    assert "--set=horovod.cycle_time_ms=2" in saved.notes[0]
