@@ -7,6 +7,7 @@ import pytest
 from tests.parity.twins import Case, each_way
 
 OURS = ("mpirun", "srun", "gloo")
+RETRIED = "--retries 1 --set recovery.zero_after_warning=done"
 
 
 def scancel(*options):
@@ -29,7 +30,7 @@ def to_launcher(number):
     catching("an end for all", scancel("--full", "--signal=TERM"), "['SIGTERM']", ways=("srun", "gloo")),
     catching("behind a wrapper", to_launcher(signal.SIGUSR1), wrapper="wrapper.sh", core=("srun",)),
     catching("behind a trap", to_launcher(signal.SIGUSR1), wrapper="forwarder.sh"),
-    catching("with retries", scancel("--full", "--signal=USR1"), options="--retries 1", ways=OURS),
+    catching("with retries", scancel("--full", "--signal=USR1"), options=RETRIED, ways=OURS),
 )
 def test_a_signal_reaches_each_rank_once(jobs, case, way):
     job = jobs(case, way)

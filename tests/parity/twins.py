@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 import signal
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -59,7 +60,7 @@ class Job:
         self.work.mkdir(parents=True)
         started = f"""sh -c 'echo $$ >../pid; exec "$@"' sh {line}"""
         (folder / "job.sh").write_text(
-            "#!/bin/bash\ntrap : USR1 USR2\nset -o pipefail\n"
+            "#!/bin/bash\ntrap : USR1 USR2 TERM\nset -o pipefail\n"
             f"{{ {case.shell.format(started)}; }} >../out 2>../err\necho $? >../status\nsleep {case.linger}\n"
         )
         env = dict.fromkeys(("XDG_CONFIG_HOME", "XDG_STATE_HOME", "XDG_CACHE_HOME", "HVDLAUNCH_SITE"), folder)
@@ -72,8 +73,8 @@ class Job:
             wait_until(lambda: len(list(self.work.glob("ready.*"))) == 2 or self._over(), 200, "both ranks")
             case.act(self)
             (self.work / "go").touch()
-        wait_until(self._over, 240, "the job's end")
-        wait_until(lambda: str(self.work) not in cluster.on("login", "squeue", "-ho", "%Z").stdout)
+        while str(self.work) in cluster.on("login", "squeue", "-ho", "%Z").stdout:  # until its time limit
+            time.sleep(1)
         self.status = int((folder / "status").read_text())
         self.out, self.err = (folder / "out").read_bytes(), (folder / "err").read_bytes()
         self.files = {path.name: path.read_bytes() for path in self.work.iterdir()}
