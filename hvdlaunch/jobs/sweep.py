@@ -21,7 +21,7 @@ TRIAL = "trial"
 
 _KEY = re.compile(r"[A-Za-z_][A-Za-z0-9_.-]{0,99}")
 _QUOTED = re.compile(r'\s*"((?:[^"]|"")*)"\s*(?=,|\Z)')
-_BRACKET_OR_COMMA = re.compile(r"""(?<=[\[({:,\s])("[^"]*"|'[^']*')|[\[\](){},]""")
+_BRACKET_OR_COMMA = re.compile(r"""(?<=[\[({:,\s])("(?:[^"\\]|\\.)*"|'[^']*')|[\[\](){},]""")
 _PLACEHOLDER = re.compile(rf"(?<!\$)\{{({_KEY.pattern})\}}")
 
 

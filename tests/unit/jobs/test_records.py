@@ -9,14 +9,17 @@ import time
 from pathlib import Path
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import hvdlaunch
-from hvdlaunch.backends.slurm.queue import parse_accounts, parse_queue
+from hvdlaunch.backends.slurm.queue import NoAnswer, parse_accounts, parse_queue
 from hvdlaunch.jobs import store
 from hvdlaunch.jobs.log_files import expand
 from hvdlaunch.jobs.log_reading import GrowingLog
 from hvdlaunch.jobs.record import Record, Run
 from hvdlaunch.workflows.following.waiting import slurm_gap
+from tests.support.cluster import HVDLAUNCH
 from tests.support.jobs import on_path
 
 DAY = 86400
@@ -65,7 +68,8 @@ def test_a_job_that_slurm_has_forgotten():
 
 def test_a_job_that_was_cut_short_has_not_succeeded():
     stored("1", ended=1.0, status=0, cause="time limit", terminated=True)
-    assert state("1") == ("TIMEOUT", 143)
+    stored("2", ended=1.0, status=0, cause="time limit")
+    assert list(map(state, "12")) == [("TIMEOUT", 143)] * 2
 
 
 def test_accounting_explains_a_job_once_and_for_all(slurm):
@@ -109,6 +113,84 @@ def test_exit_codes_of_old_and_new_squeue(code, status):
     ]
     (row,) = parse_queue("a banner\n" + "".join(f"{cell}@|@" for cell in cells) + "\n", "@|@")
     assert (row.status, row.reason, row.script) == (status, "a|b", "s")
+
+
+def queue_row(job, *texts):
+    cells = [job, "N/A", job, "RUNNING", "0", "None", "0", "N/A", "1:00", "1", "2", "a", *texts, "1"]
+    return "".join(f"{cell}@7@" for cell in cells) + "\n"
+
+
+@given(st.lists(st.lists(st.text("1 |@\n\r"), min_size=5, max_size=5), max_size=3))
+def test_any_names_folders_and_arguments_leave_the_queue_readable(jobs):
+    rows = parse_queue("CLUSTER: x\n" + "".join(queue_row("5", *texts) for texts in jobs), "@7@")
+    assert [[row.name, row.folder, row.output, row.error, row.script] for row in rows] == jobs
+
+
+@pytest.mark.parametrize(
+    "text", [queue_row("5", *"abcde")[:40], "  5 main train R\n", queue_row("x", *"abcde")]
+)
+def test_a_row_that_cannot_be_read_is_no_answer(text):
+    with pytest.raises(NoAnswer):
+        parse_queue(text, "@7@")
+
+
+def test_a_job_is_not_taken_for_gone_where_the_queue_cannot_be_read(cli, slurm):
+    stored("1", 40 * DAY, nodes="a")
+    slurm("squeue", "echo '  1 main train R'")
+    for args in (("cancel", "1"), ("prune",)):
+        done = cli(*args)
+        assert (done.returncode, done.stdout) == (1, "")
+    assert state("1") == ("RUNNING", None)
+
+
+def test_a_line_break_in_an_accounted_name():
+    rows = parse_accounts("5|5|FAILED|2:0|10|20|a|x\ny\n6|6|COMPLETED|0:0|10|20|a|z\n")
+    assert [(row.job, row.name) for row in rows] == [("5", "x\ny"), ("6", "z")]
+
+
+def test_another_clusters_job_has_not_ended_for_being_unknown_here(cli, monkeypatch):
+    stored("1", 40 * DAY, nodes="a")
+    stored("2", 40 * DAY, ended=1.0, status=0)
+    monkeypatch.setenv("CLUSTER", "away")
+    refused = cli("cancel", "1")
+    assert refused.returncode == 1
+    assert "on another cluster, home" in refused.stderr
+    assert hvdlaunch.prune(DAY) == ["2"]
+    assert state("1") == ("RUNNING", None)
+
+    stored("1", ended=1.0, status=3)
+    assert state("1") == ("FAILED", 3)
+    monkeypatch.delenv("CLUSTER")
+    assert state("1") == ("UNKNOWN", None)
+
+
+def test_prune_clears_what_a_killed_submit_left_but_not_what_a_live_one_is_making():
+    old, new = stored("1").folder, stored("2").folder
+    for folder in (old, new):
+        (folder / "job.json").unlink()
+    os.utime(old, (1, 1))
+    hvdlaunch.prune(0)
+    assert (old.exists(), new.exists()) == (False, True)
+
+
+@pytest.mark.parametrize(
+    ("args", "said"),
+    [
+        (("--version",), "hvdlaunch 0"),
+        (("status",), "COMPLETED"),
+        (("logs", "1"), "hello"),
+        (("cancel", "1"), "already ended"),
+        (("prune", "--dry-run"), "Would delete"),
+        (("submit", "--profile", "h100-ndr", "true"), "the working directory has been deleted"),
+        (("run", "true"), "the working directory has been deleted"),
+    ],
+)
+def test_commands_in_a_folder_that_was_deleted(args, said):
+    stored("1", log="hello\n", ended=1.0, status=0)
+    line = ["sh", "-c", 'mkdir gone && cd gone && rmdir ../gone && exec "$@"', "sh", HVDLAUNCH, *args]
+    done = subprocess.run(line, capture_output=True, text=True)
+    assert said in done.stdout + done.stderr
+    assert bool(done.returncode) == ("deleted" in said)
 
 
 def test_waiting_backs_off():
@@ -193,7 +275,13 @@ def test_a_refused_job_leaves_no_record(slurm):
 
 @pytest.mark.parametrize(
     ("pattern", "name"),
-    [("%x-%4j.%%j", "a-0012.%j"), ("%9x%z", "a%z"), ("\\%j", "%j"), ("%20j", "0000000012")],
+    [
+        ("%x-%4j.%%j", "a-0012.%j"),
+        ("%9x%z", "a%z"),
+        ("\\%j", "%j"),
+        ("%20j", "0000000012"),
+        ("a\\\\%j", "a\\%j"),
+    ],
 )
 def test_log_names(pattern, name):
     assert expand(pattern, {"x": "a", "j": "12"}) == name

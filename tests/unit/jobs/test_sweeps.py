@@ -35,6 +35,13 @@ MISTAKES = {
     "lr;steps\n0,1;1,000\n": "t.csv:2: steps is 1,000, which could be read in two ways",
     "lr;steps\n0,1;25.000\n": "t.csv:2: steps is 25.000, which could be read in two ways",
     'lr,batch\n"0.1,32\n0.2,64\n': "t.csv:2: a quote is not closed",
+    "layers\tbatch\n64,64\t32\n": "t.csv:2: layers is 64,64, which could be a number or a list",
+    "lr;gpus\n0,01;0,1\n": "t.csv:2: gpus is 0,1, which could be a number or a list",
+    "beta;lr\n0.9;0.1\n0,8;0.1\n": "t.csv:3: beta is 0,8, which could be a number or a list",
+    '"beta";"batch"\n"0,9";"32"\n': "t.csv:2: beta is 0,9, which could be a number or a list",
+    "lr\tlayers\n0.1\t128,256\n": "t.csv:2: layers is 128,256, which could be read in two ways",
+    'lr\tsteps\n0.1\t"1,000,000"\n': "t.csv:2: steps is 1,000,000, which could be read in two ways",
+    "betas,seed\n[0.9,0.99]\n": r"t.csv:2: '\[0.9' opens a bracket",
     "lr,batch\n#REF!,1\n": "spreadsheet's error",
     "lr,batch\n": "there are no trials",
     "": "there are no trials",
@@ -58,6 +65,42 @@ def test_a_mistake_in_a_file_is_named(text, message):
     Path("t.csv").write_text(text)
     with pytest.raises(InputError, match=message):
         read_trials(Path("t.csv"))
+
+
+@pytest.mark.parametrize(
+    ("text", "trials"),
+    [
+        ("lr\tlayers\n0.1\t64,64\n", [("0.1", "64,64")]),
+        ('lr\tlayers\n0.1\t"64,64"\n', [("0.1", "64,64")]),
+        ('seed\tlayers\n1\t"64,64"\n2\t"128,256"\n', [("1", "64,64"), ("2", "128,256")]),
+        ("seed|gpus\n1|0,1\n2|0,1,2,3\n", [("1", "0,1"), ("2", "0,1,2,3")]),
+        ('lr;layers\n0,01;"64,64"\n0,5;32\n', [("0.01", "64,64"), ("0.5", "32")]),
+        ("lr;seed\n2,5E-04;1\n", [("2.5E-04", "1")]),
+        ('betas,layers\n"[0.9,0.99]","128, 256"\n', [("[0.9,0.99]", "128, 256")]),
+    ],
+)
+def test_a_comma_is_a_decimal_one_only_where_its_column_shows_that(text, trials):
+    Path("t.csv").write_text(text)
+    assert list(read_trials(Path("t.csv"))[0].trials) == trials
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        ["[0.9,0.99]", "[0.8,0.9]"],
+        ["(1, 2)", "[[1,2],[3]]", "7"],
+        ['{"a":"],","b":1}', "{x,y}"],
+        ["Linear(3,4)", "[0,1)", "it's", ":)"],
+    ],
+)
+def test_a_comma_within_brackets_is_part_of_its_value(values):
+    assert parse_axis("a=" + ",".join(values)).trials == tuple((value,) for value in values)
+
+
+@given(st.lists(st.recursive(st.integers() | st.text('a,]"'), st.lists), min_size=1, unique_by=repr))
+def test_any_lists_stay_whole(lists):
+    values = [json.dumps([each]) for each in lists]
+    assert parse_axis("a=" + ",".join(values)).trials == tuple((value,) for value in values)
 
 
 @given(st.text(',;\t"\n #ab01.=\ufeff', max_size=60))
@@ -104,6 +147,9 @@ def test_a_sweep_is_one_array_with_a_limit_and_a_log_for_each_trial(cli):
         ({"sweep": "lr=1,,2"}, "a value is empty"),
         ({"sweep": "lr=1,1"}, "1 is there twice"),
         ({"sweep": ["lr=1", "lr=2"]}, "lr is given twice"),
+        ({"sweep": "betas=[0.9,0.99],[0.8,0.9"}, r"where the value \[0.8,0.9 ends"),
+        ({"sweep": "a='1,2',3"}, "where the value '1 ends"),
+        ({"sweep": 'a="1,2'}, 'where the value "1 ends'),
         ({"sweep": "lr"}, "no such file"),
         ({"sweep": "a=1", "plain": True}, "need hvdlaunch in the job"),
         ({"sweep": "a=1", "sbatch": "--array=1-2"}, "an array already"),

@@ -1,0 +1,50 @@
+from pathlib import Path
+
+import pytest
+
+import hvdlaunch
+from hvdlaunch.jobs.attempt_files import own_files
+
+
+def plan(**options):
+    return hvdlaunch.plan("true", profile="h100-ndr", **options)
+
+
+@pytest.mark.parametrize(
+    ("asked", "is_program", "got"),
+    [
+        ("/run3/t.json", True, "/run3/t_3.json"),
+        ("/run30/t.json", False, "/run30/t_3.json"),
+        ("/run3/t.json", False, "/run3/t.json"),
+        ("/dev/null", True, "/dev/null"),
+        ("DYNAMIC", True, "DYNAMIC"),
+    ],
+)
+def test_a_tasks_timeline(asked, is_program, got):
+    spec, _ = own_files(plan(settings={"horovod.timeline": asked}).spec, {}, 3, 1, is_program)
+    assert spec.settings.horovod.timeline == got
+
+
+@pytest.mark.parametrize(("is_program", "got"), [(True, "t_3.json"), (False, "t.json")])
+def test_a_scripts_own_variable_is_left_as_it_is(is_program, got):
+    assert own_files(plan().spec, {"HOROVOD_TIMELINE": "t.json"}, 3, 1, is_program)[1] == {
+        "HOROVOD_TIMELINE": got
+    }
+
+
+def test_moving_a_timeline_aside_replaces_nothing():
+    for text in ("first", "second"):
+        Path("t.json").write_text(text)
+        own_files(plan().spec, {"HOROVOD_TIMELINE": "t.json"}, None, 2, False)
+    assert {path.name: path.read_text() for path in Path().iterdir()} == {
+        "t.attempt-1.json": "first",
+        "t.attempt-1.2.json": "second",
+    }
+
+
+@pytest.mark.parametrize(
+    ("asked", "got"),
+    [("a.log", "a_%a.log"), ("%A.log", "%A_%a.log"), ("%j", "%j"), ("/dev/null", "/dev/null")],
+)
+def test_an_arrays_log(asked, got):
+    assert plan(sbatch="--array=0-3", output=asked).directive("output").endswith(got)
