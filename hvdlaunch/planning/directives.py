@@ -54,6 +54,10 @@ def job_directives(
         by_name[option] = Directive(option, None if value.lower() == "true" else value, key)
     if "array" in by_name or "array" in (own or ()):
         by_name |= {log: _for_each_task(by_name[log]) for log in _LOGS if log in by_name}
+    # A requeue would empty the log. For a fixed name, which an earlier job may have used, `submit` decides.
+    logs = (by_name[log].value or "" for log in _LOGS if log in by_name)
+    if own is None and "open-mode" not in slurm.directives and all(_has_field(log, "AjJ") for log in logs):
+        by_name.setdefault("open-mode", Directive("open-mode", "append", "slurm.directives.open-mode"))
     return tuple(by_name.values())
 
 

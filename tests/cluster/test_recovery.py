@@ -50,7 +50,7 @@ def jobs(queue, three, python, tmp_path_factory):
     pace = "--step-seconds $((HVDLAUNCH_ATTEMPT == 1))"
     training = f"exec {python} {EXAMPLE} --steps 100 --checkpoint model.pt {pace}"
     hook = {"HVDLAUNCH_SITE": site}
-    return {
+    queued = {
         # First, so that it gets node1.
         "bad node": queue(*lacking, WORKER, "exit=0", env=hook),
         "no spare": queue(*lacking, *FIRST_TWO, WORKER, "exit=0"),
@@ -58,8 +58,15 @@ def jobs(queue, three, python, tmp_path_factory):
         "bug": queue(*SMALL, "--retries", "2", WORKER, "raise"),
         "budget": queue(*SMALL, "--retries", "1", WORKER, "exit=75"),
         "zero": queue(*SMALL, "--retries", "1", WORKER, "save=0", "exit=0"),
+        "unfinished": queue(*SMALL, "--retries", "1", "--timeline=t.json", WORKER, "save=0"),
+        "by slurm": queue(*SMALL, "--set", "horovod.autotune_log=tune.csv", WORKER, "sleep=100", "exit=0"),
         "cancelled": queue(*SMALL, "--retries", "1", WORKER, "sleep=100"),
     }  # fmt: skip
+    for name in ("unfinished", "by slurm"):
+        queued[name].wait_for_ranks(1, 1)
+    queued["unfinished"].warn()
+    three.on("login", "scontrol", "requeue", queued["by slurm"].id, check=True)
+    return queued
 
 
 def test_a_program_that_saves_and_leaves_with_zero_is_requeued(jobs):
@@ -68,6 +75,25 @@ def test_a_program_that_saves_and_leaves_with_zero_is_requeued(jobs):
     job.warn()
     assert job.wait() == 0, job.log
     assert job.causes() == ["time limit", ""]
+
+
+def test_a_requeue_by_slurm_keeps_the_first_log_and_autotune_log(jobs, three):
+    job = jobs["by slurm"]
+    assert job.wait() == 0, job.log
+    assert job.log.count("preflight passed") == 2
+    assert [(job.folder / name).read_text() for name in ("tune.attempt-1.csv", "tune.csv")] == ["1", "2"]
+
+
+def test_retries_that_run_out_are_no_success_and_each_keeps_its_timeline(jobs, three):
+    job = jobs["unfinished"]
+    waiting = ("sbatch", "--parsable", "-d", f"afterok:{job.id}", "--wrap", "true")
+    follower = three.on("login", *waiting, check=True).stdout.strip()
+    job.wait_for_ranks(2, 1)
+    job.warn()
+    assert (job.wait(), job.status()["state"]) == (75, "TIMEOUT"), job.log
+    assert "--retries 1 is used up" in job.said
+    wait_until(lambda: "NeverSatisfied" in three.on("login", "squeue", "-j", follower, "-o", "%r").stdout)
+    assert [(job.folder / name).read_text() for name in ("t.attempt-1.json", "t.json")] == ["1", "2"]
 
 
 def test_scancel_is_not_retried(jobs, three):
@@ -213,3 +239,15 @@ def test_requeues_by_slurm_spend_the_budget_too(queue, three):
     assert job.wait() == 125
     assert "--retries 1 is used up (requeue: 2)" in job.said
     assert not job.ranks(3)
+
+
+@pytest.mark.full
+def test_a_script_whose_retries_run_out_does_not_go_on_to_succeed(queue, three, tmp_path):
+    script = tmp_path / "job.sbatch"
+    script.write_text(f"#!/bin/bash\n#SBATCH -t 2\nsrun {sys.executable} {WORKER} save=0\ntouch evaluated\n")
+    job = queue("--profile", "cpu", "--retries", "1", "--set", "recovery.warning=115", script)
+    assert job.wait() == 143, job.log
+    assert "--retries 1 is used up" in job.said
+    assert three.on("login", "squeue", "-h", "-t", "all", "-j", job.id, "-o", "%T").stdout == "CANCELLED\n"
+    assert len(list(job.folder.glob("saved-*"))) == 2
+    assert not (job.folder / "evaluated").exists()

@@ -48,3 +48,21 @@ def test_moving_a_timeline_aside_replaces_nothing():
 )
 def test_an_arrays_log(asked, got):
     assert plan(sbatch="--array=0-3", output=asked).directive("output").endswith(got)
+
+
+@pytest.mark.parametrize(
+    ("options", "mode"),
+    [
+        ({}, "append"),
+        ({"output": "%x-%j.log"}, "append"),
+        ({"output": "a.log"}, None),
+        ({"sbatch": "--open-mode=truncate"}, "truncate"),
+    ],
+)
+def test_a_script_appends_to_a_log_that_is_the_jobs_alone(options, mode):
+    assert plan(**options).directive("open-mode") == mode
+
+
+def test_a_line_break_in_a_scripts_name_stays_out_of_its_directives():
+    Path("a\nb.sbatch").write_text("#!/bin/bash\n#SBATCH -n 2\nsrun python train.py\n")
+    assert "#SBATCH --job-name=a_b.sbatch\n" in hvdlaunch.plan("a\nb.sbatch", profile="h100-ndr").script
