@@ -47,7 +47,7 @@ def image_variables(subject: Subject) -> Iterator[Finding]:
         return
     beaten = [f"{name}={value}" for name, value in own.items() if subject.env.get(name, value) != value]
     details = tuple(f"the image's {pair} is overridden" for pair in beaten)
-    yield Finding("container-variables", "OK", "our pins beat the image's variables", details=details)
+    yield Finding("container-variables", "OK", "none of the image's variables hurts", details=details)
 
 
 def verbs_in_image(subject: Subject) -> Iterator[Finding]:

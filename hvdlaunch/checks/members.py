@@ -22,6 +22,7 @@ class Member(NamedTuple):
     ranks: int
     gpus: tuple[Gpu, ...]
     gpu_need: GpuNeed
+    nccl_conf: dict[str, str]
 
     @property
     def uses_gpus(self) -> bool:
@@ -45,6 +46,7 @@ def members(subject: Subject) -> list[Member]:
             ranks.get(node.name, 0),
             job_gpus(settings, node.hardware),
             _gpu_need(settings, node),
+            node.software.nccl_conf,
         )
         for node in subject.nodes
         if node.hardware.error is None

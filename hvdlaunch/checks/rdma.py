@@ -71,7 +71,7 @@ def _access(node: Member, ports: Sequence[Port], subject: Subject) -> Faults:
     if _host(node).verbs_library is False and not subject.spec.settings.container.image:
         yield _NO_LIBRARY, "libibverbs.so.1 is not found"
     # An option beats an inherited variable.
-    selection = "" if "network.hcas" in subject.spec.explicit else subject.env.get("NCCL_IB_HCA", "")
+    selection = "" if "network.hcas" in subject.spec.explicit else _of_nccl(subject, node, "NCCL_IB_HCA")
     if not any(port.active and nccl_selects(selection, port) for port in node.hardware.ports):
         yield (
             _NO_MATCH,
@@ -93,7 +93,8 @@ def nccl_selects(selection: str, port: Port) -> bool:
 
 
 def _gid_index(node: Member, ports: Sequence[Port], subject: Subject) -> Faults:
-    index = _chosen_gid_index(subject)
+    if (index := _chosen_gid_index(subject, node)) is None:
+        return
     for port in ports:
         if port.link_layer != ETHERNET or port.roce_v2_gid is None:
             continue
@@ -106,8 +107,13 @@ def _gid_index(node: Member, ports: Sequence[Port], subject: Subject) -> Faults:
             yield _ODD_INDEX, f"index {index} of {port.name} is {what}; {better}"
 
 
-def _chosen_gid_index(subject: Subject) -> int | None:
-    typed = subject.env.get("NCCL_IB_GID_INDEX", "").strip()
+def _of_nccl(subject: Subject, node: Member, name: str) -> str:
+    """A variable beats nccl.conf. An image's file gives way to our pin."""
+    return subject.env.get(name, "" if subject.container else node.nccl_conf.get(name, ""))
+
+
+def _chosen_gid_index(subject: Subject, node: Member) -> int | None:
+    typed = _of_nccl(subject, node, "NCCL_IB_GID_INDEX").strip()
     return int(typed) if typed.isdecimal() else subject.spec.settings.network.roce.gid_index
 
 
@@ -150,8 +156,10 @@ def check_rdma(subject: Subject) -> Iterator[Finding]:
         return
     rails = [(node, ports) for node in nodes if (ports := choose_ports(settings, node.hardware))]
     applies = {
-        "roce-gid-index": _chosen_gid_index(subject) is not None
-        and any(ports[0].link_layer == ETHERNET for _, ports in rails),
+        "roce-gid-index": any(
+            ports[0].link_layer == ETHERNET and _chosen_gid_index(subject, node) is not None
+            for node, ports in rails
+        ),
         "gpudirect": any(node.uses_gpus and _host(node).gpudirect for node, _ in rails),
         # Docker's containers get their limits from its daemon.
         "memlock": not (settings.container.image and settings.container.runtime == "docker"),

@@ -8,6 +8,7 @@ from hvdlaunch.model.facts import Interface, NodeFacts
 from hvdlaunch.model.findings import Finding
 from hvdlaunch.model.hardware import ETHERNET
 from hvdlaunch.planning.rails import choose_ports
+from hvdlaunch.planning.user_interface import MPI
 from hvdlaunch.util.units import size_in_words
 
 ROUND_TRIP_SECONDS = 0.0005  # of a cluster's network under load
@@ -17,6 +18,13 @@ _SMALL_BUFFERS = Finding(
     "WARN",
     "TCP's buffers are too small for one connection to fill the link",
     "ask your site to raise the last number of net.ipv4.tcp_rmem and net.ipv4.tcp_wmem",
+)
+_CLASH = Finding(
+    "mpi-files",
+    "FAIL",
+    "Open MPI's files give it both an include and an exclude list, so it cannot use TCP",
+    "remove one of the two lines",
+    kind="wrong-interface",
 )
 _SLOW = Finding(
     "interface-rate",
@@ -81,4 +89,26 @@ def check_rate(subject: Subject) -> Iterable[Finding]:
     return fold_cases(cases, [Finding("interface-rate", "OK", f"{network.gbps:g} Gb/s or more")])
 
 
-CHECKS = {"mtu": check_mtu, "tcp-buffers": check_buffers, "interface-rate": check_rate}
+def check_mpi_files(subject: Subject) -> Iterable[Finding]:
+    """Open MPI's files leave it TCP. No variable can mend a clash between two of them."""
+    if len(subject.nodes) < 2 or not subject.route or subject.route.controller != "mpi":
+        return ()
+    cases = []
+    for node in subject.nodes if subject.env.get("OMPI_MCA_pml") == "ob1" else ():
+        where = {
+            name: path for path, each in node.software.conf.items() for name in MPI.names if name in each
+        }
+        if len(where) > 1:
+            detail = ", and ".join(
+                f"{name.removeprefix('OMPI_MCA_')} in {path}" for name, path in where.items()
+            )
+            cases.append(Case(_CLASH, node.name, detail))
+    return fold_cases(cases, [])
+
+
+CHECKS = {
+    "mpi-files": check_mpi_files,
+    "mtu": check_mtu,
+    "tcp-buffers": check_buffers,
+    "interface-rate": check_rate,
+}

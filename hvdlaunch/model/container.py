@@ -41,6 +41,7 @@ class Container(Data):
     timeout: float = 3600
     gpus: bool = False
     rdma: bool = False
+    preset: tuple[str, ...] = ()  # those of enroot's hook variables that the user or the image sets
 
     @property
     def folder(self) -> str:
@@ -53,7 +54,7 @@ class Inside(Data):
 
     identity: str
     python: str | None = None  # the first on the image's PATH
-    variables: dict[str, str] = {}  # the image's own settings for communication
+    variables: dict[str, str] = {}  # the image's own values of what we would pin
 
 
 class OpenContainer(Data):

@@ -24,6 +24,7 @@ class Interface(Data):
     mbps: int = 0  # 0 is unknown
     infiniband: bool = False
     local_only: bool = False  # loopback, link-local, or a container's bridge
+    more_addresses: tuple[str, ...] = ()  # secondary ones and those of aliases
 
 
 class NodeFacts(Data):

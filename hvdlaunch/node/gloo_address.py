@@ -5,6 +5,10 @@ the ranks get a hosts file of their own, by a means that this node allows.
 """
 
 import contextlib
+import glob
+import os
+import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -17,6 +21,8 @@ from hvdlaunch.util.own_install import payload_text
 _RESOLVE = (
     "import socket; print(socket.getaddrinfo(socket.gethostname(), 0, type=socket.SOCK_STREAM)[0][4][0])"
 )
+_SSH_INCLUDE = re.compile(r"(?im)^[ \t]*include[ \t=]+([^#\n]+)")
+_SSH_WORD = re.compile(r'"([^"]*)"|(\S+)')
 
 
 class Cure(NamedTuple):
@@ -40,8 +46,13 @@ def write_hosts_file(node: NodeState, address: str) -> Path:
 def find_cure(node: NodeState, hosts_file: Path, address: str, means: tuple[str, ...]) -> Cure | None:
     """Each is tried for real, since a name cache or a site's policy can defeat it."""
     preload = " ".join(filter(None, ("libnss_wrapper.so", node.env.get("LD_PRELOAD"))))
+    mounts = {"/etc/hosts": str(hosts_file)}
+    if os.getuid() != 0 and "namespace" in means:
+        # A user namespace shuts out setuid programs, so it is the last resort.
+        means = tuple(sorted(means, key="namespace".__eq__))
+        mounts |= _own_ssh_files(node)
     cures = {
-        "namespace": Cure(call=f"use_hosts_file({str(hosts_file)!r})"),
+        "namespace": Cure(call=f"use_files({mounts!r})"),
         "nss_wrapper": Cure(env={"LD_PRELOAD": preload, "NSS_WRAPPER_HOSTS": str(hosts_file)}),
     }
     for cure in (cures[name] for name in means):
@@ -52,3 +63,27 @@ def find_cure(node: NodeState, hosts_file: Path, address: str, means: tuple[str,
             if tried.stdout.strip() == address.encode():
                 return cure
     return None
+
+
+def _own_ssh_files(node: NodeState) -> dict[str, str]:
+    """Copies of root's files that ssh reads. In a user namespace they are nobody's, which ssh refuses."""
+    home = os.path.expanduser(f"~{node.env.get('USER', '')}/.ssh")  # ssh does not go by $HOME
+    unread = [("/etc/ssh/ssh_config", "/etc/ssh"), (f"{home}/config", home)]
+    seen: set[str] = set()
+    copies: dict[str, str] = {}
+    for path, base in unread:
+        if (path := os.path.realpath(path)) in seen or not os.path.isfile(path):
+            continue
+        seen.add(path)
+        with contextlib.suppress(OSError):
+            for words in _SSH_INCLUDE.findall(Path(path).read_text(errors="replace")):
+                patterns = (os.path.expanduser(quoted or bare) for quoted, bare in _SSH_WORD.findall(words))
+                unread += [
+                    (found, base) for each in patterns for found in glob.glob(os.path.join(base, each))
+                ]
+            if os.stat(path).st_uid == 0:
+                copy = node.folder() / f"ssh-{len(copies)}"
+                shutil.copyfile(path, copy)
+                copy.chmod(0o600)
+                copies[path] = str(copy)
+    return copies

@@ -1,5 +1,6 @@
 """A node's IP interfaces."""
 
+import array
 import fcntl
 import os
 import re
@@ -8,7 +9,7 @@ import struct
 
 from hvdlaunch.model.facts import Interface
 
-_SIOCGIFFLAGS, _SIOCGIFADDR, _SIOCGIFMTU = 0x8913, 0x8915, 0x8921
+_SIOCGIFCONF, _SIOCGIFFLAGS, _SIOCGIFADDR, _SIOCGIFMTU = 0x8912, 0x8913, 0x8915, 0x8921
 _UP_AND_RUNNING = 0x1 | 0x40
 _ARPHRD_INFINIBAND = 32
 # Bridges and tunnels of container engines, and the USB link to a node's management controller.
@@ -19,7 +20,20 @@ _LOCAL_NAME = re.compile(
 
 def read_interfaces() -> tuple[Interface, ...]:
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as handle:
-        return tuple(_interface(handle, name) for _, name in socket.if_nameindex())
+        addresses = _addresses(handle)
+        return tuple(_interface(handle, name, addresses.get(name, [])) for _, name in socket.if_nameindex())
+
+
+def _addresses(handle: socket.socket) -> dict[str, list[str]]:
+    """Each interface's IPv4 addresses, with those of its aliases."""
+    entry = struct.Struct("16s4x4s16x")
+    table = array.array("B", bytes(4096 * entry.size))
+    answer = fcntl.ioctl(handle, _SIOCGIFCONF, struct.pack("iP", len(table), table.buffer_info()[0]))
+    found: dict[str, list[str]] = {}
+    for label, address in entry.iter_unpack(table[: struct.unpack("iP", answer)[0]]):
+        name = os.fsdecode(label.partition(b"\0")[0]).partition(":")[0]
+        found.setdefault(name, []).append(socket.inet_ntoa(address))
+    return found
 
 
 def own_address() -> str | None:
@@ -30,7 +44,7 @@ def own_address() -> str | None:
         return None
 
 
-def _interface(handle: socket.socket, name: str) -> Interface:
+def _interface(handle: socket.socket, name: str, addresses: list[str]) -> Interface:
     def field(request: int) -> bytes | None:
         try:
             return fcntl.ioctl(handle, request, struct.pack("16s24x", os.fsencode(name)))[16:]
@@ -47,6 +61,7 @@ def _interface(handle: socket.socket, name: str) -> Interface:
         mbps=max(0, _number(name, "speed")),
         infiniband=_number(name, "type") == _ARPHRD_INFINIBAND,
         local_only=bool(_LOCAL_NAME.match(name)) or (ipv4 or "").startswith(("127.", "169.254.")),
+        more_addresses=tuple(each for each in addresses if each != ipv4),
     )
 
 

@@ -42,8 +42,9 @@ class Outfitter:
     def for_node(self, arrival: Arrival) -> Start:
         """torchrun itself, which starts this node's ranks."""
         number = str(self.order.hosts.index(self.node.name))
-        own = {"PET_NODE_RANK": number, MARKER: self.marker, "OMP_NUM_THREADS": "1"}
-        return Start(arrival.argv[1:], arrival.env | self.node.forwarded | own)
+        own = {"PET_NODE_RANK": number, MARKER: self.marker}
+        quiet = {"OMP_NUM_THREADS": "1"}  # or it sets that itself, with a warning
+        return Start(arrival.argv[1:], quiet | arrival.env | self.node.forwarded | own)
 
     def for_rank(self, arrival: Arrival, place: Place, shares_cpus: bool) -> Start:
         """`shares_cpus` is false where the launcher has bound each rank already."""
@@ -61,8 +62,8 @@ class Outfitter:
 
             env = inherited(self, arrival.env)
         env |= self._own_gpus()
-        if order.route.launcher == "torchrun" and "OMP_NUM_THREADS" not in order.kept:
-            env.pop("OMP_NUM_THREADS", None)  # torchrun's own default of 1
+        if order.route.launcher == "torchrun" and order.settings.env.get("OMP_NUM_THREADS", "") is not None:
+            env.pop("OMP_NUM_THREADS", None)  # torchrun's default of 1; the user's own is in the order
         own = self._node_pins(
             binding, cpus, threads="OMP_NUM_THREADS" not in {*env, *order.defaults, *order.forced}
         )
@@ -75,7 +76,8 @@ class Outfitter:
 
         calls = (f"prefer_memory({binding.numa})" if binding.numa is not None else "", self.cure.call)
         pinned = tuple(name for name in defaults | forced if name in env)
-        start = Start(list(order.argv or arrival.argv), env, binding.cpus, tuple(filter(None, calls)), pinned)
+        argv = list(order.argv) or [order.masked.get(word, word) for word in arrival.argv]
+        start = Start(argv, env, binding.cpus, tuple(filter(None, calls)), pinned)
         start = with_hook(self.node, order, start, place.rank)
         if order.settings.container.image:
             from hvdlaunch.node.container.ranks import enclose

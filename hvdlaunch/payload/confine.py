@@ -25,8 +25,8 @@ def prefer_memory(numa: int) -> None:
         libc.syscall(number, MPOL_PREFERRED, mask, ctypes.c_ulong(64 * len(mask) + 1))
 
 
-def use_hosts_file(path: str) -> None:
-    """This process and its children see `path` as /etc/hosts. They keep their user and group ids."""
+def use_files(mounts: "dict[str, str]") -> None:
+    """This process and its children see each value in place of its key, and keep their user and group."""
     uid, gid = os.getuid(), os.getgid()
     if libc.unshare(CLONE_NEWNS) != 0:
         checked(libc.unshare(CLONE_NEWNS | CLONE_NEWUSER))
@@ -40,4 +40,5 @@ def use_hosts_file(path: str) -> None:
                 file.write(text)
     # As a slave, it still sees what the automounter adds, and passes nothing back.
     checked(libc.mount(None, b"/", None, ctypes.c_ulong(MS_REC | MS_SLAVE), None))
-    checked(libc.mount(os.fsencode(path), b"/etc/hosts", None, ctypes.c_ulong(MS_BIND), None))
+    for target, source in mounts.items():
+        checked(libc.mount(os.fsencode(source), os.fsencode(target), None, ctypes.c_ulong(MS_BIND), None))

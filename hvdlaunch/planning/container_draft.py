@@ -33,6 +33,7 @@ def enclosed(launcher: tuple[str, ...], container: Container) -> tuple[str, ...]
 
 def container_note(container: Container) -> str:
     if container.runtime == "docker":
-        argv = [word for word in docker.run(container, "", 0, [0]) if not word.startswith(_OF_THE_USER)]
+        whole = docker.run(container, "", 0, [0], ["UUIDS"])
+        argv = [word for word in whole if not word.startswith(_OF_THE_USER)]
         return f"Each node gets one container, which runs as you: {shell.join(argv)}"
     return f"The ranks run in {container.image}. An image from a registry is pulled once, before they start."

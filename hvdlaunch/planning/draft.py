@@ -18,8 +18,10 @@ from hvdlaunch.planning.hierarchy import effective_settings
 from hvdlaunch.planning.horovod_env import horovod_pins
 from hvdlaunch.planning.layout import spread
 from hvdlaunch.planning.pinning import Network, device_pins, job_pins
-from hvdlaunch.planning.variables import Pin, exports, harmful, settle
+from hvdlaunch.planning.variables import Pin, Settled, exports, harmful, settle
+from hvdlaunch.util.templates import render
 
+_INCLUDE, _EXCLUDE = "OMPI_MCA_btl_tcp_if_include", "OMPI_MCA_btl_tcp_if_exclude"
 _NEVER = ("lo", "docker0", "virbr0")
 
 
@@ -27,6 +29,7 @@ class Sketch(NamedTuple):
     launcher: tuple[str, ...]
     env: dict[str, str]
     remarks: list[str]
+    late_pins: str = ""  # a plain script's lines for those that depend on what its set-up has left
 
 
 def sketch(spec: JobSpec, shape: Shape, user_env: Mapping[str, str], plain: bool, needs_srun: bool) -> Sketch:
@@ -45,12 +48,16 @@ def sketch(spec: JobSpec, shape: Shape, user_env: Mapping[str, str], plain: bool
         pins.append(Pin("OMP_NUM_THREADS", str(threads), "launch.threads"))
     if plain and interface is None and shape.nodes > 1:
         pins.append(Pin("NCCL_SOCKET_IFNAME", "^" + ",".join(_NEVER)))
-        pins.append(Pin("OMPI_MCA_btl_tcp_if_exclude", ",".join(_NEVER)))
+        pins.append(Pin(_EXCLUDE, ",".join(_NEVER)))
         remarks.append("warning: a plain script cannot find the fast interface; name it with --interface")
     if plain and route.launcher == "horovodrun" and shape.nodes > 1:
         remarks.append("warning: without hvdlaunch, horovodrun needs ssh between the nodes")
     settled = settle(pins, spec, user_env)
     remarks += settled.remarks + harmful({**user_env, **exports(spec)}, network.rdma, shape.nodes)
+
+    chosen = settled.defaults | settled.forced
+    late = _late_pins(chosen, settled, route, shape) if plain else ""
+    by_open_mpi = plain and route.launcher == "mpirun" and settings.launch.mpi == "openmpi"
 
     slots = spread(shape.ranks, shape.nodes)
     request = LineRequest(
@@ -58,15 +65,27 @@ def sketch(spec: JobSpec, shape: Shape, user_env: Mapping[str, str], plain: bool
         route,
         Layout(("",) * shape.nodes, slots, shape.cpus_per_rank),
         Scheduler("slurm", ()),
-        interface=interface if shape.nodes > 1 else None,
+        interface=interface if shape.nodes > 1 and not by_open_mpi else None,
         label=settings.launch.labels(shape.ranks, submitted=True),
         draft=True,
     )
-    chosen = settled.defaults | settled.forced
     in_order = {
         name: chosen[name] for name in dict.fromkeys([*(pin.name for pin in pins), *chosen]) if name in chosen
     }
-    return Sketch(launcher_line(request).commands[0], in_order, remarks)
+    return Sketch(launcher_line(request).commands[0], in_order, remarks, late)
+
+
+def _late_pins(chosen: dict[str, str], settled: Settled, route: Route, shape: Shape) -> str:
+    """Takes Open MPI's interface out of `chosen`."""
+    interface, excluded = (chosen.pop(name, None) for name in (_INCLUDE, _EXCLUDE))
+    return render(
+        "plain_pins.sh.j2",
+        nccl=[f"{name}={value}" for name, value in settled.defaults.items() if name.startswith("NCCL_")],
+        interface=interface,
+        excluded=excluded if route.starts_mpi else None,
+        by_option=_INCLUDE in settled.forced,
+        daemons=route.launcher == "mpirun" and shape.nodes > 1,
+    )
 
 
 def _route(settings: LaunchSettings, plain: bool) -> Route:

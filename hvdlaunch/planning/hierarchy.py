@@ -71,5 +71,5 @@ def _over_tcp(route: Route, network: Network) -> str | None:
     if route.launcher == "horovodrun":
         return "its leg between nodes would be TCP, since horovodrun forces Open MPI's ob1"
     if route.mpi and route.mpi.flavour == "openmpi" and not route.mpi.ucx:
-        return "its leg between nodes would be TCP, since this Open MPI has no UCX"
+        return "its leg between nodes would be TCP, since this Open MPI has no UCX, or is set to leave it out"
     return None

@@ -21,6 +21,10 @@ class Settled(NamedTuple):
     defaults: dict[str, str]
     forced: dict[str, str]
     remarks: list[str]
+    removed: list[str]  # those of others that would clash with ours
+    elsewhere: dict[str, tuple[str, ...]]  # library -> its interfaces, where others keep it off the job's
+    preset: dict[str, str]  # what the ranks would find without us, in variables, the image and files
+    for_mpirun: dict[str, str]  # the same for Open MPI's launcher
 
 
 def is_pin(spec: JobSpec, name: str) -> bool:
@@ -33,21 +37,19 @@ def exports(spec: JobSpec) -> dict[str, str]:
 
 
 def settle(pins: Iterable[Pin], spec: JobSpec, env: Mapping[str, str]) -> Settled:
-    """`env` is the user's own, without anything that we put there."""
+    """`env` is what others have set, without anything that we put there."""
     by_name = {pin.name: pin for pin in pins}
     for name, value in spec.settings.env.items():
         if value is None or not is_pin(spec, name):
             by_name.pop(name, None)
         elif name not in by_name or by_name[name].key not in spec.explicit:
             by_name[name] = Pin(name, value, f"env.{name}")
-    settled = Settled({}, {}, [])
+    settled = Settled({}, {}, [], [], {}, {}, {})
     for name, value, key in by_name.values():
         if key in spec.explicit:
             settled.forced[name] = value
             if env.get(name, value) != value:
-                settled.remarks.append(
-                    f"{name}={env[name]} from your environment gives way to the option {key}"
-                )
+                settled.remarks.append(f"{name}={env[name]} gives way to the option {key}")
         elif name not in env:
             settled.defaults[name] = value
     return settled

@@ -7,6 +7,7 @@ from hvdlaunch.model.container import Container
 class Apptainer(Runtime):
     tools = ("apptainer", "singularity")
     suffix = ".sif"
+    driver_folder = "/.singularity.d/libs"
     # Without setuid each rank has its own user namespace, and may not read its neighbours' memory.
     mpi_env = {
         "OMPI_MCA_btl_vader_single_copy_mechanism": "none",

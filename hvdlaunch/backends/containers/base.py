@@ -19,6 +19,7 @@ class Runtime:
     keeps_descriptors = True  # PMI-1 and PMI-2 reach a rank through an inherited socket
     needs_srun = False
     mpi_env: dict[str, str] = {}
+    driver_folder = ""  # where it mounts the GPU driver's libraries, if only LD_LIBRARY_PATH leads there
 
     def reference(self, typed: str) -> str:
         """A registry's image in this runtime's spelling."""

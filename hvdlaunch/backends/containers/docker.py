@@ -34,15 +34,24 @@ def inspect(container: Container) -> list[str]:
     return [container.tool, "image", "inspect", "--format={{.Id}}", container.image]
 
 
-def run(container: Container, user: str, uid: int, groups: Sequence[int]) -> list[str]:
-    """It echoes its input and lasts as long as that, so it goes even if its starter is killed outright."""
+def run(
+    container: Container, user: str, uid: int, groups: Sequence[int], gpus: Sequence[str] | None = None
+) -> list[str]:
+    """It echoes its input and lasts as long as that, so it goes even if its starter is killed outright.
+
+    `gpus` are UUIDs; None is all that the node has.
+    """
     argv = [container.tool, "run", "--rm", "--interactive", f"--name={container.name}"]
     argv += [f"--user={uid}:{groups[0]}", *(f"--group-add={group}" for group in groups[1:])]
     argv += [f"--env=USER={user}", f"--env=HOME={container.workdir}", f"--workdir={container.workdir}"]
     # The host's process ids let the agent bind, signal and end the ranks.
     argv += ["--network=host", "--ipc=host", "--pid=host", "--uts=host"]
     argv += ["--cap-add=IPC_LOCK", "--ulimit=memlock=-1:-1"]
-    argv += ["--gpus=all"] * container.gpus + ["--device=/dev/infiniband"] * container.rdma
+    if container.gpus and gpus is None:
+        argv.append("--gpus=all")
+    elif container.gpus and gpus:
+        argv.append(f'--gpus="device={",".join(gpus)}"')  # Docker reads this as CSV
+    argv += ["--device=/dev/infiniband"] * container.rdma
     # Open MPI's ranks find their daemon's files in /tmp.
     argv += ["--mount=type=bind,source=/tmp,destination=/tmp", *csv_mounts(container)]
     return [*argv, *container.args, "--entrypoint=cat", container.image]

@@ -1,10 +1,17 @@
 """pyxis, which adds containers to srun, and enroot beneath it. They share the host's network and limits."""
 
 import re
+from collections.abc import Iterable
+
+from msgspec.structs import replace
 
 from hvdlaunch.backends.containers.base import Entry, Runtime, registry_path
 from hvdlaunch.model.container import Container, Mount
 from hvdlaunch.util.errors import InputError
+
+_FOR_GPUS = {"NVIDIA_VISIBLE_DEVICES": "all", "NVIDIA_DRIVER_CAPABILITIES": "compute,utility"}
+_FOR_RDMA = {"MELLANOX_VISIBLE_DEVICES": "all"}
+HOOK_VARIABLES = (*_FOR_GPUS, *_FOR_RDMA)
 
 
 class Pyxis(Runtime):
@@ -59,9 +66,14 @@ RC_SCRIPT = 'cd "$1" && shift && exec "$@"\n'
 
 def hook_variables(container: Container) -> dict[str, str]:
     """enroot's hooks pass devices in by these. NGC's images ask for GPUs even on a node with none."""
-    gpus = {"NVIDIA_VISIBLE_DEVICES": "all", "NVIDIA_DRIVER_CAPABILITIES": "compute,utility"}
-    rdma = {"MELLANOX_VISIBLE_DEVICES": "all"} if container.rdma else {}
-    return (gpus if container.gpus else {"NVIDIA_VISIBLE_DEVICES": "void"}) | rdma
+    wanted = (_FOR_GPUS if container.gpus else {}) | (_FOR_RDMA if container.rdma else {})
+    ours = {name: value for name, value in wanted.items() if name not in container.preset}
+    return ours if container.gpus else ours | {"NVIDIA_VISIBLE_DEVICES": "void"}
+
+
+def deferring(container: Container, theirs: Iterable[str]) -> Container:
+    """The hooks prefer our variables to the image's, so we leave out those that anyone else sets."""
+    return replace(container, preset=tuple(name for name in theirs if name in HOOK_VARIABLES))
 
 
 def _pair(mount: Mount) -> str:

@@ -6,15 +6,15 @@ from dataclasses import replace
 from hvdlaunch.launchers.base import LineRequest
 from hvdlaunch.launchers.lines.line import Line, Option, Part
 from hvdlaunch.launchers.lines.mpi_options import NEED_TWO_DASHES
-from hvdlaunch.launchers.lines.user_settings import binds_itself, mca_parameters
-from hvdlaunch.launchers.openmpi import runtime_parameter
+from hvdlaunch.launchers.lines.user_settings import binds_itself, mca_parameters, without_variables
+from hvdlaunch.launchers.openmpi import daemon_pin, has_prrte
 
 DAEMON_EXCLUDES = ("OMPI_MCA_oob_tcp_if_exclude", "PRTE_MCA_prte_if_exclude")
-_DAEMON_INCLUDES = ("OMPI_MCA_oob_tcp_if_include", "PRTE_MCA_prte_if_include")
 
 
 def completed(line: Line, request: LineRequest, env: Mapping[str, str]) -> Line:
     route = request.route
+    line = without_variables(line, request.replaced)
     if line.launcher == "srun":
         is_missing = route.pmi and not line.has("mpi") and env.get("SLURM_MPI_TYPE") != route.pmi
         return _with_flags(line, [f"--mpi={route.pmi}"] if is_missing else [], in_each_part=True)
@@ -28,25 +28,13 @@ def completed(line: Line, request: LineRequest, env: Mapping[str, str]) -> Line:
 
 
 def _open_mpi(line: Line, request: LineRequest, env: Mapping[str, str]) -> Line:
-    # An exclude list cannot stand beside an include list, and the interface was chosen with it in mind.
-    replaced = (
-        "btl_tcp_if_exclude",
-        *(("oob_tcp_if_exclude", "prte_if_exclude") if request.interface else ()),
-    )
-    line = line.without(
-        [each for each in line.options("mca", "prtemca") if each.values[:1] and each.values[0] in replaced]
-    )
     flags = []
-    has_policy = any(name.endswith("binding_policy") for name in env)
+    has_policy = any(name.endswith("binding_policy") for name in (*env, *request.mca))
     if request.settings.bind == "auto" and not binds_itself(line) and not has_policy:
         flags += ["--bind-to", request.settings.bind_to]  # by default it would give a rank a single core
-    named = {"oob_tcp_if_include", "prte_if_include"} & mca_parameters(line).keys()
-    if request.interface and not named and not env.keys() & _DAEMON_INCLUDES:
-        flags += runtime_parameter(
-            request.route.mpi, "oob_tcp_if_include", "prte_if_include", request.interface
-        )
+    flags += daemon_pin(request, mca_parameters(line))
     parts = tuple(Part(tuple(map(_with_two_dashes, part.options)), part.program) for part in line.parts)
-    return _with_flags(replace(line, parts=parts) if _is_version_5(request) else line, flags)
+    return _with_flags(replace(line, parts=parts) if has_prrte(request.route.mpi) else line, flags)
 
 
 def _with_two_dashes(option: Option) -> Option:
@@ -55,16 +43,12 @@ def _with_two_dashes(option: Option) -> Option:
     return replace(option, words=("--" + option.words[0].lstrip("-"), *option.words[1:]))
 
 
-def _is_version_5(request: LineRequest) -> bool:
-    return runtime_parameter(request.route.mpi, "", "", "")[0] == "--prtemca"
-
-
 def _horovodrun(line: Line, request: LineRequest) -> Line:
     flags = []
     if request.route.controller == "gloo" and not line.has("gloo"):
         line = line.without(list(line.options("mpi")))
         flags.append("--gloo")
-    elif _is_version_5(request) and not line.has("binding-args"):
+    elif has_prrte(request.route.mpi) and not line.has("binding-args"):
         flags.append("--binding-args=--bind-to none --map-by slot")
     if request.interface and not line.has("network-interfaces"):
         flags += ["--network-interfaces", request.interface]
@@ -87,7 +71,7 @@ def forwarding(line: Line, request: LineRequest, pins: Mapping[str, str], env: M
     if mpi.flavour != "openmpi":
         is_narrowed = line.has("genvnone", "genvlist", "envnone", "envlist")
         return _with_flags(line, [word for item in pins.items() for word in ("-genv", *item) if is_narrowed])
-    if "OMPI_MCA_mca_base_env_list" in env:  # which Open MPI refuses beside -x
+    if "mca_base_env_list" in request.mca:  # which Open MPI refuses beside -x
         return line
     given = (
         {option.value.partition("=")[0] for option in line.options("x")} if len(line.parts) == 1 else set()

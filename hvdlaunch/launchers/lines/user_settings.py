@@ -2,8 +2,10 @@
 
 import math
 import re
+from collections.abc import Collection
+from dataclasses import replace
 
-from hvdlaunch.launchers.lines.line import Line
+from hvdlaunch.launchers.lines.line import Line, Option, Part
 from hvdlaunch.util.errors import InputError
 
 _BINDING = (
@@ -31,7 +33,33 @@ def as_variables(line: Line) -> dict[str, str]:
     variables = {f"OMPI_MCA_{name}": value for name, value in mca_parameters(line).items()}
     if interface := line.value("iface"):
         variables["HOROVOD_GLOO_IFACE"] = interface
+    if interfaces := line.value("network-interfaces"):
+        variables |= dict.fromkeys(("NCCL_SOCKET_IFNAME", "OMPI_MCA_btl_tcp_if_include"), interfaces)
+    for flag, kind in (("tune", "envar"), ("am", "param")):
+        if files := [option.value for option in line.options(flag)]:
+            variables[f"OMPI_MCA_mca_base_{kind}_file_prefix"] = ",".join(files)
     return {name: value for name, value in (variables | variables_of(line)).items() if name}
+
+
+def without_variables(line: Line, names: Collection[str]) -> Line:
+    """Less whatever gives one of these a value."""
+
+    def left(option: Option) -> tuple[Option, ...]:
+        alone = replace(line, parts=(Part((option,), ()),))
+        if as_variables(alone).keys().isdisjoint(names):
+            return (option,)
+        if option.name != "export":
+            return ()
+        # A name with no value takes the launcher's own.
+        items = [
+            name if (name := item.partition("=")[0]) in names else item for item in option.value.split(",")
+        ]
+        return (Option("export", (",".join(items),), (f"--export={','.join(items)}",)),)
+
+    parts = [
+        Part(tuple(kept for each in part.options for kept in left(each)), part.program) for part in line.parts
+    ]
+    return replace(line, parts=tuple(parts))
 
 
 def binds_itself(line: Line) -> bool:

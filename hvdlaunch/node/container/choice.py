@@ -8,6 +8,7 @@ import time
 from hvdlaunch.backends.containers import registry
 from hvdlaunch.model.container import Container, Mount, Wish
 from hvdlaunch.node.container import image
+from hvdlaunch.node.hardware.sysfs import Sysfs
 from hvdlaunch.node.software_child import ask
 
 
@@ -34,7 +35,7 @@ def decide(wish: Wish, env: image.Env) -> Container:
         mounts=(*wish.mounts, *ours),
         args=settings.args,
         timeout=settings.timeout,
-        gpus=wish.gpus and os.path.exists("/dev/nvidiactl"),
+        gpus=wish.gpus and os.path.exists(f"{Sysfs.at(None, env).dev}/nvidiactl"),
         rdma=bool(glob.glob(adapters)),
     )
 

@@ -31,7 +31,8 @@ def call(argv: Sequence[str], env: Env, timeout: float, failure: str, fix: str) 
 
 def cache_path(reference: str, suffix: str, folder: str | None, env: Env) -> str:
     words = re.sub(r"[^A-Za-z0-9.]+", "-", reference.rpartition("/")[2])[:80]
-    name = f"{words}-{hashlib.sha256(reference.encode()).hexdigest()[:12]}{suffix}"
+    # A registry answers one name with the image for the CPU that asks.
+    name = f"{words}-{hashlib.sha256(reference.encode()).hexdigest()[:12]}-{os.uname().machine}{suffix}"
     return os.path.abspath(Path(folder or cache_folder("images", env), name))
 
 
@@ -62,7 +63,8 @@ def _pull_file(container: Container, env: Env) -> None:
                 env,
                 container.timeout,
                 f"could not pull {container.reference}",
-                f"check its name; if only the login node reaches the registry, run there: {by_hand}",
+                "check its name; if only a login node reaches the registry, "
+                f"run on one that is {os.uname().machine} too: {by_hand}",
             )
             partial.replace(target)
         finally:

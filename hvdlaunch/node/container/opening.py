@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import tempfile
 import time
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +16,9 @@ from hvdlaunch.backends.containers import docker, pyxis
 from hvdlaunch.backends.containers.registry import entry
 from hvdlaunch.model.container import Container
 from hvdlaunch.node.container import image
+from hvdlaunch.node.hardware.gpus import visible_gpus
+from hvdlaunch.node.hardware.nvml import NvmlUnavailable, open_nvml
+from hvdlaunch.node.hardware.sysfs import Sysfs
 from hvdlaunch.node.software_child import ask
 from hvdlaunch.planning.variables import COMMUNICATION
 from hvdlaunch.util.errors import LaunchError
@@ -30,13 +34,23 @@ class Opened(NamedTuple):
     enter: list[str]  # argv that runs one command inside
     python: str | None
     env: dict[str, str]  # what a command finds there when the job sets nothing for communication
+    gpus: tuple[str, ...] = ()  # under Docker, the UUIDs of those that it was given, in its order
 
 
 def open_here(container: Container, env: image.Env, cleanup: contextlib.ExitStack) -> Opened:
     _make_folder(container, cleanup)
-    enter = _STARTERS[container.runtime](container, env, cleanup)
+    gpus = _job_gpus(env) if container.runtime == "docker" and container.gpus else None
+    if container.runtime == "docker":
+        _start_docker(container, gpus, env, cleanup)
+    unpacked = _find_pyxis(container, env, cleanup) if container.runtime == "pyxis" else None
+
+    def enter(preset: Iterable[str]) -> list[str]:
+        if unpacked:
+            return pyxis.enter(pyxis.deferring(container, preset), unpacked)
+        return list(entry(container).prefix)
+
     listing = image.call(
-        [*enter, "sh", "-c", _LOOK_AROUND],
+        [*enter(pyxis.HOOK_VARIABLES), "sh", "-c", _LOOK_AROUND],
         {name: value for name, value in env.items() if not name.startswith(COMMUNICATION)},
         container.timeout,
         f"{container.runtime} could not start {container.image}",
@@ -44,7 +58,24 @@ def open_here(container: Container, env: image.Env, cleanup: contextlib.ExitStac
     )
     _, python, *items = listing.split("\0")  # before the first NUL may be the image's greeting
     variables = {name: value for name, equals, value in (item.partition("=") for item in items) if equals}
-    return Opened(container, enter, python or None, variables)
+    return Opened(container, enter({**env, **variables}), python or None, variables, gpus or ())
+
+
+def _job_gpus(env: image.Env) -> tuple[str, ...] | None:
+    """Docker's daemon is outside the job, where Slurm's numbers mean other GPUs. None is all of them."""
+    selection = env.get("CUDA_VISIBLE_DEVICES")
+    if selection is None and "SLURM_JOB_ID" not in env:
+        return None
+    try:
+        with open_nvml() as nvml:
+            gpus = nvml.gpus(Sysfs.at(None, env))
+    except NvmlUnavailable as error:
+        raise LaunchError(
+            f"Docker needs the UUIDs of the job's GPUs: {error}", "check that nvidia-smi works there"
+        ) from None
+    slices = [entry for entry in (selection or "").split(",") if entry.startswith("MIG-")]
+    selected = visible_gpus(gpus, selection)
+    return (*(gpu.uuid for gpu in gpus if gpu.uuid and gpu in selected), *slices)
 
 
 def _make_folder(container: Container, cleanup: contextlib.ExitStack) -> None:
@@ -59,11 +90,7 @@ def _make_folder(container: Container, cleanup: contextlib.ExitStack) -> None:
             raise LaunchError(f"cannot mount {mount.source}: it is not there", "correct --mount")
 
 
-def _start_apptainer(container: Container, _env: image.Env, _cleanup: contextlib.ExitStack) -> list[str]:
-    return list(entry(container).prefix)
-
-
-def _start_pyxis(container: Container, env: image.Env, cleanup: contextlib.ExitStack) -> list[str]:
+def _find_pyxis(container: Container, env: image.Env, cleanup: contextlib.ExitStack) -> str:
     """Finds the container that pyxis has unpacked here."""
     listing = image.call([container.tool, "list"], env, container.timeout, "`enroot list` failed", "")
     name = pyxis.unpacked_name(container, listing)
@@ -73,12 +100,14 @@ def _start_pyxis(container: Container, env: image.Env, cleanup: contextlib.ExitS
         )
     cleanup.callback(_quietly, [container.tool, "remove", "--force", name], env)
     Path(container.folder, "rc").write_text(pyxis.RC_SCRIPT)
-    return pyxis.enter(container, name)
+    return name
 
 
-def _start_docker(container: Container, env: image.Env, cleanup: contextlib.ExitStack) -> list[str]:
+def _start_docker(
+    container: Container, gpus: Sequence[str] | None, env: image.Env, cleanup: contextlib.ExitStack
+) -> None:
     groups = list(dict.fromkeys([os.getgid(), *os.getgroups()]))
-    argv = docker.run(container, getpass.getuser(), os.getuid(), groups)
+    argv = docker.run(container, getpass.getuser(), os.getuid(), groups, gpus)
     pipe = subprocess.PIPE
     with tempfile.TemporaryFile() as errors:
         holder = subprocess.Popen(
@@ -93,7 +122,6 @@ def _start_docker(container: Container, env: image.Env, cleanup: contextlib.Exit
                 f"Docker could not start {container.image}: {said or 'no answer'}",
                 "check that `docker run` works for you there; GPUs need NVIDIA's Container Toolkit",
             )
-    return list(entry(container).prefix)
 
 
 def _echoes(holder: "subprocess.Popen[bytes]", timeout: float) -> bool:
@@ -105,6 +133,3 @@ def _echoes(holder: "subprocess.Popen[bytes]", timeout: float) -> bool:
 
 def _quietly(argv: list[str], env: image.Env) -> None:
     ask(argv, env, time.monotonic() + REMOVAL_SECONDS)
-
-
-_STARTERS = {"apptainer": _start_apptainer, "pyxis": _start_pyxis, "docker": _start_docker}

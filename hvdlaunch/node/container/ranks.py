@@ -1,12 +1,14 @@
-"""A rank's variables inside a container. The image's own fill only the gaps that we and the user leave."""
+"""A rank's variables inside a container. The image's own fill the gaps that the user and the order leave."""
 
 import threading
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hvdlaunch.backends.containers.registry import RUNTIMES
 from hvdlaunch.node.container.opening import Opened
 from hvdlaunch.node.start import Start
+from hvdlaunch.node.state import NodeState
 from hvdlaunch.planning.variables import COMMUNICATION
 
 if TYPE_CHECKING:
@@ -35,15 +37,34 @@ def enclose(outfitter: "Outfitter", start: Start) -> Start:
     order, opened = outfitter.order, _opened(outfitter)
     if outfitter.hosts_file:
         _show_hosts(outfitter.hosts_file, Path(opened.container.folder, "hosts"))
-    for_mpi = RUNTIMES[opened.container.runtime].mpi_env | (
-        _SLURM_PMIX if order.route.launcher == "srun" else {}
-    )
-    gaps = _contested(outfitter) | (for_mpi if order.route.starts_mpi else {})
+    runtime = RUNTIMES[opened.container.runtime]
+    for_mpi = runtime.mpi_env | (_SLURM_PMIX if order.route.launcher == "srun" else {})
+    ours = {
+        name: value for name, value in for_mpi.items() if order.route.starts_mpi and name not in order.kept
+    }
+    gaps = ours | _contested(outfitter)
     decided = {*order.forced, *order.settings.env}
     env = {name: value for name, value in gaps.items() if name not in decided} | start.env
     if "PATH" not in order.settings.env and "PATH" in opened.env:
         env["PATH"] = opened.env["PATH"]
+    folders = env["LD_LIBRARY_PATH"].split(":") if env.get("LD_LIBRARY_PATH") else []
+    if runtime.driver_folder and runtime.driver_folder not in folders:
+        env["LD_LIBRARY_PATH"] = ":".join([*folders, runtime.driver_folder])
+    if opened.gpus and "CUDA_VISIBLE_DEVICES" in outfitter.node.env:
+        env["CUDA_VISIBLE_DEVICES"] = _renumbered(
+            env.get("CUDA_VISIBLE_DEVICES"), outfitter.node, opened.gpus
+        )
     return start._replace(env=env)
+
+
+def _renumbered(selection: str | None, node: NodeState, inside: Sequence[str]) -> str:
+    """Docker numbers the GPUs that it was given from 0. A rank keeps its own among them, in its order."""
+    entries = node.env["CUDA_VISIBLE_DEVICES"].split(",")
+    uuids = {entry: gpu.uuid for entry, gpu in zip(entries, node.facts.hardware.gpus, strict=False)}
+    own = entries if selection is None else selection.split(",")
+    if not {"", *entries}.issuperset(own):  # the launcher has passed on the numbers of its own node
+        own = entries
+    return ",".join(str(inside.index(uuids[each])) if uuids.get(each) in inside else each for each in own)
 
 
 def _opened(outfitter: "Outfitter") -> Opened:

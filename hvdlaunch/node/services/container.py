@@ -6,11 +6,14 @@ from typing import Any
 
 import msgspec
 
+from hvdlaunch.backends.containers.pyxis import HOOK_VARIABLES
 from hvdlaunch.model.container import Container, Inside, Wish
 from hvdlaunch.node.container import choice, image, opening
 from hvdlaunch.node.state import NodeState
 from hvdlaunch.planning.variables import COMMUNICATION
 from hvdlaunch.util.secrets import is_secret
+
+_REPORTED = (*COMMUNICATION, *HOOK_VARIABLES, "CUDA_DEVICE_ORDER", "PYTHONUNBUFFERED")
 
 
 def fetch(node: NodeState, request: dict[str, Any]) -> Container:
@@ -33,7 +36,7 @@ def enter(node: NodeState, request: dict[str, Any]) -> Inside:
     node.kept.update(
         container=opened, enter=opened.enter, image=container.reference if converted else identity
     )
-    own = {name: value for name, value in opened.env.items() if name.startswith(COMMUNICATION)}
+    own = {name: value for name, value in opened.env.items() if name.startswith(_REPORTED)}
     return Inside(identity, opened.python, {n: v for n, v in own.items() if not is_secret(n, v)})
 
 

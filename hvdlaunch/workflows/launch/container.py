@@ -77,8 +77,9 @@ def open_container(session: "Session", exits: contextlib.ExitStack) -> JobSpec:
     if container.runtime == "pyxis":
         _unpack(container, fleet.hosts, session.env)
     answers = fleet.ask("container.enter", container, timeout=math.inf)
-    session.container = OpenContainer(container, msgspec.convert(answers, dict[str, Inside]))
-    inside = session.container.nodes[fleet.hosts[0]]
+    nodes = msgspec.convert(answers, dict[str, Inside])
+    inside = nodes[fleet.hosts[0]]
+    session.container = OpenContainer(pyxis.deferring(container, session.env | inside.variables), nodes)
     remark(
         f"image {container.reference or container.image} ({inside.identity[:30]}), under {container.runtime}"
     )
@@ -91,7 +92,8 @@ def open_container(session: "Session", exits: contextlib.ExitStack) -> JobSpec:
 
 def _unpack(container: Container, hosts: Sequence[str], env: Mapping[str, str]) -> None:
     hidden = step_options_in(env)
-    env = {name: value for name, value in env.items() if name not in hidden} | pyxis.hook_variables(container)
+    hooks = pyxis.hook_variables(pyxis.deferring(container, pyxis.HOOK_VARIABLES))
+    env = {name: value for name, value in env.items() if name not in hidden} | hooks
     argv = [*once_per_node(hosts), "--input=none", *pyxis.unpack_args(container)]
     try:
         done = subprocess.run(

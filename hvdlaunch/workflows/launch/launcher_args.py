@@ -1,11 +1,15 @@
-"""What becomes of --launcher-arg when another launcher has to start the job."""
+"""What --launcher-arg sets, and what becomes of it when another launcher has to start the job."""
 
-from typing import NamedTuple
+from collections.abc import Collection
+from typing import TYPE_CHECKING, NamedTuple
 
 from hvdlaunch.model.route import Route
 from hvdlaunch.model.settings.launch import LaunchSettings
 from hvdlaunch.util import shell
 from hvdlaunch.util.secrets import redact_words
+
+if TYPE_CHECKING:
+    from hvdlaunch.launchers.lines.line import Line
 
 
 class Fitted(NamedTuple):
@@ -26,6 +30,29 @@ def fit_args(settings: LaunchSettings, route: Route) -> Fitted:
     shown = shell.join(redact_words(dropped))
     remark = f"warning: dropped {shown}: it is not for {route.launcher}, which starts this job"
     return Fitted((), variables, [remark] if dropped else [])
+
+
+def set_by(args: tuple[str, ...], route: Route) -> dict[str, str]:
+    """The variables that these arguments stand for."""
+    if not args or route.launcher == "direct":
+        return {}
+    from hvdlaunch.launchers.lines.user_settings import as_variables
+
+    return as_variables(_as_line(args, route))
+
+
+def without_settings(args: tuple[str, ...], route: Route, names: Collection[str]) -> tuple[str, ...]:
+    if set_by(args, route).keys().isdisjoint(names):
+        return args
+    from hvdlaunch.launchers.lines.user_settings import without_variables
+
+    return tuple(without_variables(_as_line(args, route), names).argv()[1:-1])
+
+
+def _as_line(args: tuple[str, ...], route: Route) -> "Line":
+    from hvdlaunch.launchers.lines.split import split_line
+
+    return split_line([route.launcher, *args, "python"], lambda word: word == "python")
 
 
 def _of_horovodrun(args: tuple[str, ...]) -> tuple[tuple[str, ...], dict[str, str]]:

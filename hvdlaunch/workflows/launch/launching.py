@@ -9,6 +9,7 @@ import msgspec
 
 from hvdlaunch.backends.slurm.allocation import step_options_in
 from hvdlaunch.launchers.base import Line, LineRequest
+from hvdlaunch.launchers.openmpi import ignores_interface
 from hvdlaunch.launchers.registry import launcher_line
 from hvdlaunch.model.facts import NodeFacts
 from hvdlaunch.model.layout import Layout
@@ -21,8 +22,9 @@ from hvdlaunch.planning.hierarchy import effective_settings
 from hvdlaunch.planning.horovod_env import horovod_pins
 from hvdlaunch.planning.layout import as_launched
 from hvdlaunch.planning.pinning import Network, job_pins
+from hvdlaunch.planning.presets import allows, settle_beside
 from hvdlaunch.planning.rails import choose_ports
-from hvdlaunch.planning.user_interface import EXCLUDE_VARIABLE
+from hvdlaunch.planning.user_interface import INTERFACE_VARIABLES, ORTE, Site
 from hvdlaunch.planning.variables import Pin, Settled
 from hvdlaunch.supervise.launch import Launch
 from hvdlaunch.supervise.streams import Sink
@@ -32,11 +34,14 @@ from hvdlaunch.util.console import count, remark, warn
 from hvdlaunch.util.hostlist import fold
 from hvdlaunch.util.own_install import shim_command
 from hvdlaunch.util.secrets import is_secret, redact_words
-from hvdlaunch.workflows.launch.launcher_args import fit_args
+from hvdlaunch.workflows.launch.concealing import carrying_secrets, without_secrets
+from hvdlaunch.workflows.launch.launcher_args import fit_args, set_by, without_settings
+from hvdlaunch.workflows.launch.presets import fit_interface, gather, may_exclude_unseen
 
 if TYPE_CHECKING:
     from hvdlaunch.workflows.launch.session import Session
 
+_MCA_PREFIXES = ("OMPI_MCA_", "PRTE_MCA_")
 _CONTROLLERS = {"mpi": "MPI", "either": "MPI", "gloo": "Gloo", "torch": "torch.distributed"}
 
 
@@ -51,11 +56,13 @@ def launch(
     sink: Sink | None = None,
     quiet: bool = False,
     own_line: Callable[[LineRequest], Line] | None = None,
+    typed: Sequence[str] = (),
 ) -> Outcome:
     """Runs one launch to its end. What is not given is the session's.
 
     `sink` takes the output in place of our own streams. `own_line` writes a user's launcher line, with
     the request's `shim` before each program; its launcher then decides the ranks and the exit status.
+    `typed` is that line as the user wrote it.
     """
     if route is None and (spec or layout) and session.interface:
         route = session.choose_route(
@@ -64,19 +71,22 @@ def launch(
     route = route or session.require_route()
     program, spec, layout = program or session.program, spec or session.spec, layout or session.layout
     layout = layout if own_line else as_launched(layout, route, session.scheduler)
-    settled = job_variables(session, spec, route, layout)
+    settled = job_variables(session, spec, route, layout, typed)
     order = _order(session, spec, route, layout, settled, () if own_line else program.argv)
+    order = carrying_secrets(order, program.argv, session.env)
     for text in filter(None, () if quiet else (route.reason, *settled.remarks)):
         remark(text)
     try:
         master = _arm(session, order, layout)
-        request = _line_request(session, spec, order, layout, master)
+        request = _line_request(session, spec, order, layout, settled, master)
         request, line = _write_line(session, request, own_line or launcher_line)
+        session.scheduler.await_steps(line.commands[0][0], layout.hosts, spec.settings)
         if not quiet:
-            _announce(order, layout, request, line, counted=not own_line)
+            _announce(order, layout, settled, request, line, counted=not own_line)
+        line = without_secrets(line, order, program.argv, session.env)
         hidden = () if own_line else step_options_in(session.env)
         env = {name: value for name, value in session.env.items() if name not in hidden} | line.env
-        env[EXCLUDE_VARIABLE] = None
+        env |= _mended(settled)
         if route.launcher == "mpirun" and not any("launch_agent" in name for name in request.mca):
             env = session.daemon_env | env
         needs_all = not own_line or session.nodes[0].software.program.horovod == "needed"
@@ -88,11 +98,26 @@ def launch(
         session.fleet.tell("launch.close", {"launch": order.name}, layout.hosts)
 
 
-def job_variables(session: "Session", spec: JobSpec, route: Route, layout: Layout) -> Settled:
-    """The pins that are the same on every node."""
+def job_variables(
+    session: "Session", spec: JobSpec, route: Route, layout: Layout, typed: Sequence[str] = ()
+) -> Settled:
+    """The pins that are the same on every node. `typed` is the user's own launcher line."""
     settings, nodes = spec.settings, session.nodes_of(layout)
     network = _network(spec, nodes, session.interface or "")
-    horovod, remarks = effective_settings(spec, route, network, nodes[0].software.horovod)
+    fitted = fit_args(settings.launch, route)
+    # Another spec's `env` has not been through the session's set-up.
+    given = ({} if spec is session.spec else variables.exports(spec)) | fitted.variables
+    env = session.env | given | set_by(fitted.args, route)
+    presets = gather(session, spec, nodes, env, False), gather(session, spec, nodes, env, True)
+    theirs = presets[0].values()
+
+    remarks = []
+    if route.mpi and route.mpi.ucx and not allows(theirs.get("OMPI_MCA_pml", ""), "ucx"):
+        route = msgspec.structs.replace(route, mpi=msgspec.structs.replace(route.mpi, ucx=False))
+        if network.rdma and len(nodes) > 1 and route.starts_mpi:
+            cause = presets[0].of("OMPI_MCA_pml")[0]
+            remarks.append(f"warning: {cause} keeps MPI off UCX; for RDMA add --env OMPI_MCA_pml=ucx")
+    horovod, about_horovod = effective_settings(spec, route, network, nodes[0].software.horovod)
     pins = list(job_pins(settings, route, network))
     if route.controller != "torch":
         pins += horovod_pins(horovod)
@@ -100,15 +125,30 @@ def job_variables(session: "Session", spec: JobSpec, route: Route, layout: Layou
         pins.append(Pin("OMP_NUM_THREADS", str(settings.launch.threads), "launch.threads"))
     if network.mixed and len(nodes) > 1:
         remarks.append("warning: only some nodes have an RDMA port, so all of them use TCP")
-    settled = variables.settle(pins, spec, session.env)
-    if spec is not session.spec:  # its `env` has not been through the session's set-up
-        settled.forced.update(variables.exports(spec))
-    fitted = fit_args(settings.launch, route)
-    settled.forced.update(fitted.variables)
-    harmful = variables.harmful(
-        session.env | settled.forced, network.rdma, len(nodes), route.launcher == "mpirun"
+
+    settled = settle_beside(pins, spec, env, theirs)
+    settled.forced.update(given)
+    site = Site(nodes, session.interface or "", network.rdma, _daemons_can_follow(session, layout))
+    unseen = route.starts_mpi and may_exclude_unseen((*typed, *session.program.argv))
+    fit_interface(settled, pins, spec, route, site, presets, unseen)
+    harmful = variables.harmful(theirs | settled.forced, network.rdma, len(nodes), route.launcher == "mpirun")
+    return settled._replace(
+        remarks=[*about_horovod, *remarks, *settled.remarks, *fitted.remarks, *harmful],
+        preset=theirs,
+        for_mpirun=presets[1].joined(presets[0].about(*ORTE.names)).values(),
     )
-    return settled._replace(remarks=[*remarks, *settled.remarks, *fitted.remarks, *harmful])
+
+
+def _daemons_can_follow(session: "Session", layout: Layout) -> bool:
+    """mpirun may run on a login node that is not on the fabric."""
+    here = session.scheduler.here or session.interface in dict(socket.if_nameindex()).values()
+    return len(layout.hosts) > 1 and bool(here)
+
+
+def _mended(settled: Settled) -> dict[str, str | None]:
+    """The launcher reads these too."""
+    forced = {name: value for name, value in settled.forced.items() if name in INTERFACE_VARIABLES}
+    return {**forced, **dict.fromkeys(settled.removed)}
 
 
 def _network(spec: JobSpec, nodes: Sequence[NodeFacts], interface: str) -> Network:
@@ -126,10 +166,10 @@ def _order(
     defaults = (
         settled.defaults | theirs | {name: env[name] for name in variables.exports(spec) if name in env}
     )
-    forced: dict[str, str | None] = {**settled.forced, EXCLUDE_VARIABLE: None}
+    forced: dict[str, str | None] = {**settled.forced, **dict.fromkeys(settled.removed)}
     if route.controller == "gloo":
         forced |= {"HOROVOD_CONTROLLER": "gloo", "HOROVOD_CPU_OPERATIONS": "gloo"}
-    elif route.controller == "mpi" and env.get("HOROVOD_CONTROLLER", "mpi").lower() != "mpi":
+    elif route.controller == "mpi" and settled.preset.get("HOROVOD_CONTROLLER", "mpi").lower() != "mpi":
         forced |= {
             "HOROVOD_CONTROLLER": "mpi",
             "HOROVOD_CPU_OPERATIONS": forced.get("HOROVOD_CPU_OPERATIONS"),
@@ -145,6 +185,7 @@ def _order(
         if session.scheduler.name == "slurm":
             forced["SLURM_NTASKS"] = str(layout.size)
     unwanted = [name for name, value in spec.settings.env.items() if value is None]
+    preset = {name for name in settled.preset if name.startswith(variables.COMMUNICATION)}
     return Order(
         f"hvdlaunch-{os.urandom(12).hex()}",
         spec.settings,
@@ -156,7 +197,7 @@ def _order(
         _network(spec, session.nodes_of(layout), "").rdma,
         defaults,
         forced,
-        (*theirs, *unwanted),
+        (*sorted(preset), *unwanted),
         spec.explicit,
         label=bool(argv) and spec.settings.launch.labels(layout.size, submitted=spec.draft is not None),
     )
@@ -188,16 +229,20 @@ def _arm(session: "Session", order: Order, layout: Layout) -> Meeting | None:
 
 
 def _line_request(
-    session: "Session", spec: JobSpec, order: Order, layout: Layout, master: Meeting | None
+    session: "Session", spec: JobSpec, order: Order, layout: Layout, settled: Settled, master: Meeting | None
 ) -> LineRequest:
     route, software, launch_settings = order.route, session.nodes[0].software, spec.settings.launch
-    interface: str | None = order.interface
-    if len(layout.hosts) == 1:
-        interface = "lo" if route.launcher == "horovodrun" else None  # or it searches for one
-    elif not session.scheduler.here and order.interface not in (name for _, name in socket.if_nameindex()):
-        interface = None  # mpirun runs here, on a login node that is not on the fabric
+    interface = order.interface if _daemons_can_follow(session, layout) else None
+    if len(layout.hosts) == 1 and route.launcher == "horovodrun":
+        interface = "lo"  # or it searches for one
+    elif route.launcher == "mpirun" and ignores_interface(route.mpi, software.prrte):
+        interface = None
+    mended = _mended(settled)
+    replaced = tuple(name for name, value in mended.items() if settled.preset.get(name, value) != value)
+    args = without_settings(fit_args(launch_settings, route).args, route, replaced)
+    for_mpirun = {name: value for name, value in (settled.for_mpirun | mended).items() if value is not None}
     return LineRequest(
-        msgspec.structs.replace(launch_settings, args=fit_args(launch_settings, route).args),
+        msgspec.structs.replace(launch_settings, args=args),
         route,
         layout,
         session.scheduler,
@@ -208,7 +253,12 @@ def _line_request(
         executable=software.horovodrun if route.launcher == "horovodrun" else software.python,
         meeting=master,
         as_root=os.getuid() == 0,
-        daemon_srun_args=session.env.get("OMPI_MCA_plm_slurm_args", ""),
+        mca={
+            name.partition("_MCA_")[2]: value
+            for name, value in for_mpirun.items()
+            if name.startswith(_MCA_PREFIXES)
+        },
+        replaced=replaced,
         search_path=session.env.get("PATH", ""),
     )
 
@@ -223,9 +273,16 @@ def _write_line(
     return container_line(session.container, request, write)
 
 
-def _announce(order: Order, layout: Layout, request: LineRequest, line: Line, counted: bool) -> None:
+def _announce(
+    order: Order, layout: Layout, settled: Settled, request: LineRequest, line: Line, counted: bool
+) -> None:
     who = f"{count(layout.size, 'rank')} on {fold(layout.hosts)}" if counted else "pinned"
-    remark(f"{who}: {_CONTROLLERS[order.route.controller]} over {order.interface}{' and RDMA' * order.rdma}")
+    controller = _CONTROLLERS[order.route.controller]
+    interfaces = ",".join(settled.elsewhere.get(controller, [order.interface]))
+    others = "".join(
+        f"; {each} over {','.join(n)}" for each, n in settled.elsewhere.items() if each != controller
+    )
+    remark(f"{who}: {controller} over {interfaces}{' and RDMA' * order.rdma}{others}")
     text = _readable(order, request, line)
     remark(f"running: {text if len(text) < 4000 else text[:4000] + ' ...'}")
 
@@ -248,7 +305,7 @@ def preview(session: "Session") -> str:
     for text in filter(None, (route.reason, *settled.remarks)):
         remark(text)
     order = _order(session, spec, route, layout, settled, session.program.argv)
-    request = _line_request(session, spec, order, layout, None)
+    request = _line_request(session, spec, order, layout, settled, None)
     pins = (settled.defaults | settled.forced).items()
     exports = [f"export {name}={shell.quote(value)}" for name, value in pins if not is_secret(name, value)]
     return "\n".join([*exports, _readable(order, *_write_line(session, request, launcher_line))])

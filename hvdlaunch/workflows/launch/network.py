@@ -32,7 +32,7 @@ def pick_interface(
         return {name: {host: seconds[name] for host, seconds in answers.items()} for name in names}
 
     wanted, warnings = wanted_interfaces(spec, env, nodes)
-    choice = choose_interface(wanted, nodes, ring, excluded_interfaces(env))
+    choice = choose_interface(wanted, nodes, ring, excluded_interfaces(spec, env, nodes[0]))
     if token:
         fleet.tell("ring.close")
     return Choice(choice.interface, warnings + choice.findings)

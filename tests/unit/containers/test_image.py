@@ -39,6 +39,14 @@ def test_a_failed_pull_leaves_no_image_and_gives_the_command(tmp_path):
     assert [path.suffix for path in (tmp_path / "cache").iterdir()] == [".lock"]
 
 
+def test_each_kind_of_cpu_has_its_own_entry(monkeypatch):
+    def entry(machine):
+        monkeypatch.setattr(os, "uname", lambda: os.uname_result(("Linux", "n", "6", "1", machine)))
+        return image.cache_path("docker://a/b:1", ".sif", "cache", ENV)
+
+    assert entry("x86_64") == entry("x86_64") != entry("aarch64")
+
+
 def test_a_copy_keeps_an_images_identity_and_a_rebuild_does_not(tmp_path):
     def identity(name, data):
         (tmp_path / name).write_bytes(data)

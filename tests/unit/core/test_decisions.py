@@ -248,5 +248,5 @@ def test_the_cause_is_told_from_the_ranks_that_followed_or_were_ended():
 def test_from_a_login_node_slurms_own_flag_for_the_daemons_is_kept():
     login = Scheduler("slurm", SLURM.hosts)
     way = Route("mpirun", "mpi")
-    request = LineRequest(LaunchSettings(), way, LAYOUT, login, daemon_srun_args="--external-launcher")
+    request = LineRequest(LaunchSettings(), way, LAYOUT, login, mca={"plm_slurm_args": "--external-launcher"})
     assert "--external-launcher --nodelist=a,b" in launcher_line(request).commands[0]

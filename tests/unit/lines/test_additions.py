@@ -20,11 +20,11 @@ FOUR, FIVE, MPICH = Mpi("openmpi", "4.1.4"), Mpi("openmpi", "5.0.11"), Mpi("mpic
 DAEMONS = "--mca oob_tcp_if_include ib0"
 
 
-def line_and_request(text, mpi):
+def line_and_request(text, mpi, **more):
     line = split_line(shlex.split(text))
     route = Route(line.launcher, "mpi", mpi, "pmix")
     layout = Layout(("a", "b"), (1, 1))
-    return line, LineRequest(LaunchSettings(), route, layout, Scheduler("slurm", ()), interface="ib0")
+    return line, LineRequest(LaunchSettings(), route, layout, Scheduler("slurm", ()), interface="ib0", **more)
 
 
 @pytest.mark.parametrize(
@@ -35,7 +35,6 @@ def line_and_request(text, mpi):
         (FOUR, "mpirun a", f"mpirun --bind-to none {DAEMONS} a"),
         (FOUR, "mpirun -map-by socket a", f"mpirun {DAEMONS} -map-by socket a"),
         (FOUR, "mpirun -bind-to core -mca oob_tcp_if_include e0 a", None),
-        (FOUR, "mpirun -bind-to core -mca oob_tcp_if_exclude lo a", f"mpirun {DAEMONS} -bind-to core a"),
         (FIVE, "mpirun -bind-to none a", "mpirun --prtemca prte_if_include ib0 --bind-to none a"),
         (MPICH, "mpiexec -n 2 a", "mpiexec -iface ib0 -n 2 a"),
         (MPICH, "mpiexec -iface e0 a", None),
@@ -43,6 +42,24 @@ def line_and_request(text, mpi):
 )
 def test_only_what_is_missing_is_added(mpi, text, expected):
     assert shlex.join(completed(*line_and_request(text, mpi), {}).argv()) == (expected or text)
+
+
+@pytest.mark.parametrize(
+    ("mpi", "text", "expected"),
+    [
+        (FOUR, "mpirun -bind-to core -mca oob_tcp_if_exclude lo a", f"mpirun {DAEMONS} -bind-to core a"),
+        (MPICH, "mpiexec -iface eth9 -genv NCCL_SOCKET_IFNAME eth9 a", "mpiexec -iface ib0 a"),
+        (
+            FOUR,
+            "srun --mpi=pmix --export=A=1,NCCL_SOCKET_IFNAME=e a",
+            "srun --mpi=pmix --export=A=1,NCCL_SOCKET_IFNAME a",
+        ),
+        (FOUR, "horovodrun --network-interface eth9 a", "horovodrun --network-interfaces ib0 a"),
+    ],
+)
+def test_a_flag_that_sets_a_mended_variable_goes(mpi, text, expected):
+    replaced = ("OMPI_MCA_oob_tcp_if_exclude", "NCCL_SOCKET_IFNAME", "HOROVOD_GLOO_IFACE")
+    assert shlex.join(completed(*line_and_request(text, mpi, replaced=replaced), {}).argv()) == expected
 
 
 @pytest.mark.parametrize(
