@@ -36,14 +36,15 @@ with open(f"log-{hvd.rank()}", "w", buffering=1) as log:
         print(time.time(), file=log)
         time.sleep(0.005)
 hvd.barrier()
-print("DONE", any(type(finder).__name__ == "Notekeeper" for finder in __import__("sys").meta_path))
+assert "/SYSV" in open("/proc/self/maps").read(), "this rank kept no notes"
+open(f"done-{hvd.rank()}", "w").close()
 """
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--ranks", type=int, default=200)
-    parser.add_argument("--batch", type=int, default=8)
+    parser.add_argument("--batch", type=int, default=10)
     parser.add_argument("--python", default="/usr/bin/python3")
     args = parser.parse_args()
     env = os.environ | {"PYTHONPATH": str(build_stack("openmpi") / "lib/python3.11/site-packages")}
@@ -57,8 +58,8 @@ def main():
                  "--set=hang.stall=4", args.python, "churn.py"],
                 cwd=folder, env=env | {"XDG_STATE_HOME": folder}, capture_output=True, text=True,
             )  # fmt: skip
+            finished += 0 if done.returncode else len(list(Path(folder).glob("done-*")))
         started += size
-        finished += done.stdout.count("DONE True")
         reprieves += "the job goes on" in done.stderr
         print(f"{finished} of {started} finished", done.stderr if done.returncode else "", flush=True)
     version = subprocess.check_output([args.python, "--version"], text=True).strip()
