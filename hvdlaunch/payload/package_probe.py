@@ -94,6 +94,19 @@ def horovod_facts(
     return facts, mpi_probe.describe(build.mpi_library, loader) if build.mpi_library else None
 
 
+def mpi4py_mpi() -> "dict[str, object] | None":
+    """The MPI that it is linked with. A wheel has an extension for each, and takes whichever it finds."""
+    folder = package_folder("mpi4py") or ""
+    names = [name for name in listing(folder) if name.startswith("MPI.") and name.endswith(".so")]
+    extension = open_elf(os.path.join(folder, names[0])) if folder and len(names) == 1 else None
+    if not extension:
+        return None
+    loader = interpreter_loader()
+    loader.load(extension)
+    library = loader.loaded.get(next(filter(mpi_probe.is_mpi, extension.needed), ""))
+    return mpi_probe.describe(library, loader) if library else None
+
+
 def program_facts(request: "dict[str, str]") -> "dict[str, object]":
     try:
         if request["script"]:
@@ -133,6 +146,7 @@ def look(request: "dict[str, str]") -> "dict[str, object]":
         "frameworks": {name: pair[0] for name, pair in versions.items()},
         "horovod": horovod,
         "mpi": mpi,
+        "mpi4py_mpi": mpi4py_mpi() if program.get("mpi4py") != "no" else None,
         "horovodrun": which(["horovodrun"], os.path.dirname(sys.executable)),
         "program": program,
         "cuda": {name: version for name, version in cuda.items() if version},

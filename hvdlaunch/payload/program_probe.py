@@ -14,6 +14,17 @@ _PATH_TRICKS = (
     "chdir", "os.exec", "exec(", "os.system", "subprocess.", "pip", "autoroot", "rootutils", "runpy",
 )  # fmt: skip
 _DDP_SIGNS = ("init_process_group", "DistributedDataParallel", "init_device_mesh", "FullyShardedDataParallel")
+# Libraries that join the ranks themselves, and the words by which a file that imports one asks for that.
+_LIGHTNING_SIGNS = ("Trainer", "Fabric", "LightningCLI")
+_TRAINERS = {
+    "pytorch_lightning": _LIGHTNING_SIGNS,
+    "lightning": _LIGHTNING_SIGNS,
+    "lightning_fabric": _LIGHTNING_SIGNS,
+    "transformers": ("Trainer", "TrainingArguments"),
+    "trl": ("Trainer",),
+    "accelerate": ("Accelerator", "PartialState"),
+}
+_RANK_VARIABLES = ("SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
 _EXTENSIONS = {"torch": "torch", "tensorflow": "tensorflow", "keras": "tensorflow", "mxnet": "mxnet"}
 
 
@@ -29,6 +40,12 @@ def _is_main_guard(node: _ast.AST, lines: "list[str]") -> bool:
     return line.startswith('if__name__=="__main__":')
 
 
+def _brings_trainer(node: "_ast.Import | _ast.ImportFrom", lines: "list[str]") -> bool:
+    names = [node.module or ""] if isinstance(node, _ast.ImportFrom) else [each.name for each in node.names]
+    signs = [sign for name in names for sign in _TRAINERS.get(name.split(".")[0], ())]
+    return any(sign in line for sign in signs for line in lines)
+
+
 class Imports:
     """Follows a program's imports through its own modules, in the order in which they run."""
 
@@ -39,6 +56,8 @@ class Imports:
         self.missing: "dict[str, str]" = {}
         self.hints_at_horovod = False
         self.uses_ddp = False
+        self.uses_trainer = False
+        self.reads_rank = False
         self.complete = True
         self.path_changed = False
         self.syntax_error: "str | None" = None
@@ -57,6 +76,7 @@ class Imports:
             return
         tree, text = parsed
         self.uses_ddp |= any(sign in text for sign in _DDP_SIGNS)
+        self.reads_rank |= any(name in text for name in _RANK_VARIABLES)
         self.hints_at_horovod |= '"horovod' in text or "'horovod" in text
         tricky = _changes_imports(text)
         self._visit(tree.body, path, text.split("\n"), sure, main, tricky)
@@ -88,6 +108,7 @@ class Imports:
                 if tricky and sure and not self.path_changed:
                     self.path_changed = _changes_imports("\n".join(lines[: node.lineno]))
                 self._follow(node, path, sure)
+                self.uses_trainer |= _brings_trainer(node, lines)
                 continue
             always = sure and main and _is_main_guard(node, lines)
             self._visit(_block(node, "body"), path, lines, always, main, tricky)
@@ -134,12 +155,20 @@ class Imports:
                 module = module.child(name)
         return module
 
+    def _mpi4py(self) -> str:
+        if self.package == "mpi4py" or any(name.split(".")[0] == "mpi4py" for name in self.sure):
+            return "needed"
+        return "maybe" if self._modules.get("mpi4py") else "no" if self.complete else "unknown"
+
     def facts(self) -> "dict[str, object]":
         parts = [name.split(".") for name in self.sure if name.split(".")[0] == "horovod"]
         hint = "maybe" if self.hints_at_horovod else "no" if self.complete else "unknown"
         return {
             "horovod": "needed" if parts else hint,
+            "mpi4py": self._mpi4py(),
             "uses_ddp": self.uses_ddp,
+            "uses_trainer": self.uses_trainer,
+            "reads_rank": self.reads_rank,
             "frameworks": sorted({_EXTENSIONS[p[1]] for p in parts if p[1:] and p[1] in _EXTENSIONS}),
             "missing_modules": self.missing,
             "syntax_error": self.syntax_error,

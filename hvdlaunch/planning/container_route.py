@@ -50,7 +50,10 @@ def _as_startable(node: NodeFacts, runtime: Runtime) -> NodeFacts:
         plugins = tuple(name for name in mpi.pmi if runtime.keeps_descriptors or name == "pmix")
         return replace(mpi, mpirun=mpirun, pmi=plugins)
 
-    software = replace(node.software, mpi=startable(node.software.mpi), path_mpi=startable(host))
+    seen = node.software
+    software = replace(
+        seen, mpi=startable(seen.mpi), mpi4py_mpi=startable(seen.mpi4py_mpi), path_mpi=startable(host)
+    )
     return replace(node, software=software)
 
 

@@ -20,9 +20,10 @@ _RANK_AND_SIZE = {
 _LAUNCHERS_OWN = re.compile(
     r"OMPI_(COMM_WORLD_.*|UNIVERSE_SIZE|APP_CTX_NUM_PROCS|NUM_APP_CTX|FIRST_RANKS|FILE_LOCATION|ARGV|COMMAND)"
     r"|OMPI_MCA_(orte_.*|ess.*|pmix|initial_wdir|num_procs)|PMIX_(?!MCA_).*|PMI_.*|HYDI_.*|MPI_LOCAL.*"
-    r"|HOROVOD_((LOCAL_|CROSS_)?(RANK|SIZE)|HOSTNAME|GLOO_RENDEZVOUS_.*|CONTROLLER)|HVDLAUNCH_(RANK|SIZE)"
-    r"|TORCHELASTIC_.*|PET_NODE_RANK|(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)"
+    r"|HOROVOD_((LOCAL_|CROSS_)?(RANK|SIZE)|HOSTNAME|GLOO_RENDEZVOUS_.*)|HVDLAUNCH_(RANK|SIZE|LABEL)"
+    r"|TORCHELASTIC_.*|PET_NODE_RANK|RANK|(LOCAL|GROUP|ROLE)_(RANK|WORLD_SIZE)"
 )
+_MEETING = ("MASTER_ADDR", "MASTER_PORT", "WORLD_SIZE")
 _GIVEN = "HVDLAUNCH_GIVEN"
 _JOB = "HVDLAUNCH_JOB"
 
@@ -93,12 +94,17 @@ def ddp_variables(
             "SLURM_NTASKS": str(place.size),
             "SLURM_NTASKS_PER_NODE": str(place.local_size),
         }
+        if launcher == "mpirun" and place.cross_size * place.local_size == place.size:
+            variables["SLURM_NNODES"] = str(place.cross_size)  # its daemons' step leaves a node out
     return variables
 
 
 def with_note(env: Mapping[str, str], before: Mapping[str, str]) -> dict[str, str]:
     """A rank's variables, with a note of those that its launch gave it. `before` is what its shim found."""
     given = [name for name in env if name not in before or _LAUNCHERS_OWN.fullmatch(name)]
+    # A later script may well set torchrun's default port again, and that must not pass for a leftover.
+    if "TORCHELASTIC_RUN_ID" in before and before.get("MASTER_PORT") != "29500":
+        given += [name for name in _MEETING if name in before and name in env]
     note = " ".join(_entry(name, env) for name in given if not name.startswith("SLURM_"))
     return {**env, _GIVEN: note, _JOB: env.get("SLURM_JOB_ID", "")}
 
@@ -112,9 +118,9 @@ def left_by_rank(env: Mapping[str, str]) -> list[str]:
     """The variables that describe an earlier launch's rank. What has been changed since is the user's."""
     note = set(env.get(_GIVEN, "").split())
     names = [name for name in env if _entry(name, env) in note]
-    if "MASTER_ADDR" in env and not {"MASTER_ADDR", "MASTER_PORT"} <= set(names):
-        # A script that arranges its own meeting may come to the same numbers again.
-        names = [name for name in names if name not in ("MASTER_ADDR", "MASTER_PORT", "WORLD_SIZE")]
+    if not {"MASTER_ADDR", "MASTER_PORT"} <= set(names):
+        # A script that arranges its own meeting may come to the same node or size again.
+        names = [name for name in names if name not in _MEETING]
     return [*names, *(name for name in (_GIVEN, _JOB, "HVDLAUNCH_LAUNCH") if name in env)]
 
 

@@ -3,6 +3,8 @@
 import os
 from collections.abc import Callable, Sequence
 
+from msgspec.structs import replace
+
 from hvdlaunch.backends.schedulers import Scheduler
 from hvdlaunch.model.data import Data
 from hvdlaunch.model.facts import NodeFacts
@@ -42,13 +44,75 @@ class Situation(Data):
 
 def choose_route(situation: Situation) -> Route:
     """Raises LaunchError only when Horovod is known to be used and no controller can work."""
+    software = situation.software
+    if uses_trainer(software) and situation.launcher != "torchrun":
+        return _for_trainer(situation)
+    route, use = _for_framework(situation), software.program.mpi4py
+    may_use = use == "unknown" and "mpi4py" in software.packages and route.reason.startswith("using Gloo")
+    return _started_by_mpi(situation, route) if use in ("needed", "maybe") or may_use else route
+
+
+def uses_trainer(software: Software) -> bool:
+    """Whether a library such as Lightning joins the ranks, and not Horovod."""
+    facts, packages = software.program, software.packages
+    lightning = packages.get("pytorch-lightning") or packages.get("lightning", "")
+    # Until 2.0, Lightning had a strategy that is chosen by the word "horovod".
+    by_horovod = facts.horovod == "maybe" and software.horovod and lightning.startswith(("0.", "1."))
+    return facts.uses_trainer and facts.horovod != "needed" and not by_horovod
+
+
+def starts_mpi4py(route: Route, software: Software) -> bool:
+    """Whether its ranks would find each other. Under another MPI's launcher, or none, each is alone."""
+    own = software.mpi4py_mpi
+    is_other = own and route.mpi and (own.flavour == "openmpi") != (route.mpi.flavour == "openmpi")
+    return route.starts_mpi and not is_other
+
+
+def _for_trainer(situation: Situation) -> Route:
+    """Not torchrun: under srun, Slurm's variables and torch's agree, whichever of them the library reads."""
+    plain, software = _plain(situation), situation.software
+    facts = software.program
+    reason = "the program's trainer joins the ranks by torch.distributed, so they get its variables from us"
+    route = Route(plain.launcher, "torch", plain.mpi, reason=reason)
+    may_use_horovod = software.horovod and facts.horovod != "no"
+    if facts.mpi4py in ("needed", "maybe") or facts.reads_rank or may_use_horovod:
+        return _started_by_mpi(situation, route)
+    return route
+
+
+def _started_by_mpi(situation: Situation, route: Route) -> Route:
+    """The same controller, under a launcher that also starts the program's own MPI, if there is one."""
+    software = situation.software
+    has_horovods_mpi = route.controller in ("mpi", "either") and software.program.horovod != "no"
+    if starts_mpi4py(route, software) or has_horovods_mpi or situation.launcher == "torchrun":
+        return route
+    # horovodrun starts MPI only for a Horovod that uses it.
+    launcher = "auto" if situation.launcher == "horovodrun" else situation.launcher
+    found = [
+        node.software.mpi4py_mpi or node.software.mpi or node.software.path_mpi for node in situation.nodes
+    ]
+    by_mpi = _under_mpi(situation, found, launcher) if found[0] else ""
+    if isinstance(by_mpi, str):
+        return route
+    why = route.reason if route.reason.startswith("using Gloo") else ""
+    reason = f"{by_mpi.launcher} starts the ranks, since the program may call MPI itself"
+    return replace(
+        by_mpi,
+        controller=route.controller,
+        reason="; ".join(filter(None, (why, reason))),
+        program_calls_mpi=True,
+    )
+
+
+def _for_framework(situation: Situation) -> Route:
     software, wanted = situation.software, situation.spec.settings.launch.controller
     facts = software.program
     if situation.launcher == "torchrun" or (facts.uses_ddp and facts.horovod == "no"):
+        joins_itself = facts.uses_ddp or uses_trainer(software)
         if facts.horovod != "needed" and not (
-            facts.horovod == "maybe" and software.horovod and not facts.uses_ddp
+            facts.horovod == "maybe" and software.horovod and not joins_itself
         ):
-            return _with_torchrun(situation, Route(_plain(situation).launcher, "torch"))
+            return _with_torchrun(situation, replace(_plain(situation), controller="torch"))
         wanted = "gloo" if wanted == "auto" else wanted
     certain = situation.program.python is not None and facts.horovod == "needed"
     certain = certain or not situation.program.argv
@@ -76,9 +140,11 @@ def _for_build(situation: Situation, build: Horovod, wanted: str) -> Route:
         )
     why = ""
     if wanted != "gloo":
-        mpi = situation.software.mpi
+        linked = [node.software.mpi for node in situation.nodes]
         found = (
-            _under_mpi(situation, mpi, linked=True) if build.mpi and mpi else "Horovod was built without MPI"
+            _under_mpi(situation, linked, situation.launcher)
+            if build.mpi and linked[0]
+            else "Horovod was built without MPI"
         )
         if isinstance(found, Route):
             return found
@@ -100,8 +166,9 @@ def _for_build(situation: Situation, build: Horovod, wanted: str) -> Route:
 
 def _for_unseen_build(situation: Situation, wanted: str) -> Route:
     """A wrapper may bring any Horovod. Neither way here lets it run as separate one-rank jobs in silence."""
-    mpi = situation.software.path_mpi
-    if wanted != "gloo" and mpi and isinstance(found := _under_mpi(situation, mpi, linked=False), Route):
+    on_path = [node.software.path_mpi for node in situation.nodes]
+    found = _under_mpi(situation, on_path, situation.launcher) if wanted != "gloo" and on_path[0] else ""
+    if isinstance(found, Route):
         return Route(
             found.launcher, "mpi" if wanted == "mpi" else "either", found.mpi, found.pmi, found.reason
         )
@@ -117,9 +184,10 @@ def _for_unseen_build(situation: Situation, wanted: str) -> Route:
     return _under_gloo(situation, "no mpirun is on PATH" if hidden else "")
 
 
-def _under_mpi(situation: Situation, mpi: Mpi, linked: bool) -> Route | str:
-    """The route, or why there is none."""
-    found = [node.software.mpi if linked else node.software.path_mpi for node in situation.nodes]
+def _under_mpi(situation: Situation, found: Sequence[Mpi | None], launcher: str) -> Route | str:
+    """The route, or why there is none. `found` holds that MPI as each node has it."""
+    mpi = found[0]
+    assert mpi
     without = [
         node.name for node, each in zip(situation.nodes, found, strict=True) if not (each and each.mpirun)
     ]
@@ -129,17 +197,17 @@ def _under_mpi(situation: Situation, mpi: Mpi, linked: bool) -> Route | str:
         situation.no_mpirun or f"the mpirun of Horovod's MPI ({mpi.flavour}) is missing on {fold(without)}"
     )
     slurm = situation.scheduler.name == "slurm"
-    by_mpirun = None if without else _with_horovodrun(situation, Route("mpirun", "mpi", mpi))
-    if by_mpirun and not (slurm and situation.launcher == "srun"):
+    by_mpirun = None if without else Route("mpirun", "mpi", mpi)
+    if by_mpirun and launcher == "horovodrun":
+        return _with_horovodrun(situation, by_mpirun)
+    if by_mpirun and not (slurm and launcher == "srun"):
         return by_mpirun
     if not slurm:
         return no_mpirun
     pmi = situation.spec.settings.launch.pmi
     pmi = pmi or next((name for name in mpi.pmi if name in situation.pmi_plugins()), None)
     if pmi:
-        return Route(
-            "srun", "mpi", mpi, pmi, "" if situation.launcher == "srun" else f"using srun: {no_mpirun}"
-        )
+        return Route("srun", "mpi", mpi, pmi, "" if launcher == "srun" else f"using srun: {no_mpirun}")
     no_plugin = f"srun has no PMI plugin for it ({' or '.join(mpi.pmi) or 'it supports none'})"
     if by_mpirun:
         return Route("mpirun", "mpi", mpi, reason=f"using the MPI's own mpirun: {no_plugin}")

@@ -5,12 +5,15 @@ import re
 import shutil
 import subprocess
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Literal, NamedTuple
+
+from msgspec.structs import replace
 
 from hvdlaunch.backends.slurm import client
 from hvdlaunch.launchers.lines.line import Line
 from hvdlaunch.model.route import Route
 from hvdlaunch.model.software import Mpi
+from hvdlaunch.planning.route import starts_mpi4py, uses_trainer
 from hvdlaunch.util.errors import LaunchError
 from hvdlaunch.workflows.launch.session import Session
 from hvdlaunch.workflows.lines.request import changed
@@ -51,8 +54,11 @@ def choose_way(session: Session, line: Line) -> Way:
 def _for_srun(session: Session, line: Line, route: Route) -> Way:
     software, given = session.nodes[0].software, _given_plugin(line, session.env)
     if route.controller == "torch":
-        meets_itself = "MASTER_ADDR" in session.env
-        return Way(Route("srun", "torch"), line, "the script sets MASTER_ADDR" if meets_itself else "")
+        pmi = None if given else route.pmi
+        by_srun = Route("srun", "torch", route.mpi, pmi, program_calls_mpi=route.program_calls_mpi)
+        if uses_trainer(software):
+            return Way(by_srun if _joins_trainers(session) else replace(by_srun, controller="mpi"), line)
+        return Way(by_srun, line, "the script sets MASTER_ADDR" if "MASTER_ADDR" in session.env else "")
     if software.program.horovod == "no" and (given or not route.pmi):
         return Way(Route("srun", "mpi", route.mpi), line)
     if given and given != "none" and _family(given) not in map(_family, session.pmi_plugins()):
@@ -63,7 +69,7 @@ def _for_srun(session: Session, line: Line, route: Route) -> Way:
         session.spec.settings.launch.controller == "gloo"
         or session.env.get("HOROVOD_CONTROLLER", "").lower() == "gloo"
     ):
-        return Way(route, line)
+        return Way(route if route.launcher == "srun" else Route("srun", "gloo"), line)
     if session.program.python is None or software.horovod is None:  # a build that we cannot see
         if given or (not route.pmi and _default_plugin() != "none"):
             return Way(Route("srun", "either", route.mpi), line)
@@ -73,7 +79,7 @@ def _for_srun(session: Session, line: Line, route: Route) -> Way:
         return _under_gloo(session, Route("srun", "gloo"), why, line)
     if route.launcher != "srun":
         return _under_gloo(session, Route("srun", "gloo"), "srun has no PMI plugin for Horovod's MPI", line)
-    return Way(Route("srun", route.controller, route.mpi, None if given else route.pmi, route.reason), line)
+    return Way(replace(route, pmi=None if given else route.pmi), line)
 
 
 def _for_mpirun(session: Session, line: Line, route: Route) -> Way:
@@ -83,10 +89,13 @@ def _for_mpirun(session: Session, line: Line, route: Route) -> Way:
         if software.program.horovod == "no" or _answers(session, line):
             return Way(Route("mpirun", "mpi"), line, f"the MPI of {line.command} is not known")
         return _under_gloo(session, None, f"{line.command} is missing or cannot run", None)
+    if route.controller == "torch" and uses_trainer(software):
+        controller: Literal["torch", "mpi"] = "torch" if _joins_trainers(session) else "mpi"
+        return Way(Route("mpirun", controller, theirs, program_calls_mpi=True), line)
     if software.program.horovod == "no":
         return Way(Route("mpirun", "mpi", theirs), line)
     if route.controller == "gloo":
-        return Way(Route("mpirun", "gloo", theirs, reason=route.reason), line)
+        return Way(replace(route, launcher="mpirun", mpi=theirs, pmi=None), line)
     if linked and _is_open_mpi(linked) != _is_open_mpi(theirs):
         why = f"{line.command} is {theirs.flavour}'s, and Horovod is linked with {linked.flavour}"
         return _under_gloo(session, Route("mpirun", "gloo", theirs), why, line)
@@ -94,20 +103,34 @@ def _for_mpirun(session: Session, line: Line, route: Route) -> Way:
     return Way(Route("mpirun", route.controller, linked if is_same else theirs), line)
 
 
+def _joins_trainers(session: Session) -> bool:
+    """A program that reads its own rank may mean each task to train alone."""
+    spec = session.spec
+    declined = "launch.controller" in spec.explicit and spec.settings.launch.controller == "mpi"
+    return not (declined or session.nodes[0].software.program.reads_rank)
+
+
 def _under_gloo(session: Session, route: Route | None, why: str, line: Line | None) -> Way:
-    """Where Gloo is not to be had, Horovod's own MPI starts the ranks instead."""
-    spec, build = session.spec, session.nodes[0].software.horovod if session.program.python else None
-    if spec.settings.launch.controller == "mpi" or (build and not build.gloo):
-        own = session.choose_route(changed(spec, "launch", launcher="auto"), session.program, session.layout)
-        if own.controller == "gloo" or (line and line.launcher == "srun"):
-            plugin = own.mpi.pmi[0] if own.mpi and own.mpi.pmi else "pmix"
-            fix = f"write --mpi={own.pmi or plugin}, or use mpirun"
-            raise LaunchError(f"{why}, and Gloo is not an option", fix)
-        return Way(
-            Route(own.launcher, own.controller, own.mpi, own.pmi, f"using Horovod's own MPI: {why}"), None
-        )
+    """Where Gloo is not to be had, or would leave mpi4py's ranks apart, their own MPI starts them instead."""
+    spec, software = session.spec, session.nodes[0].software
+    build, facts = software.horovod if session.program.python else None, software.program
     starter = route or Route("srun" if session.scheduler.name == "slurm" else "direct", "gloo")
-    return Way(Route(starter.launcher, "gloo", starter.mpi, starter.pmi, f"using Gloo: {why}"), line)
+    # With neither import certain, the line may work as it is.
+    calls_mpi = facts.mpi4py == "needed" or (
+        facts.mpi4py == "maybe" and (facts.horovod == "needed" or not line)
+    )
+    gloo = replace(starter, reason=f"using Gloo: {why}", program_calls_mpi=calls_mpi and bool(starter.mpi))
+    parts_ranks = calls_mpi and not starts_mpi4py(gloo, software)
+    if spec.settings.launch.controller != "mpi" and (not build or build.gloo) and not parts_ranks:
+        return Way(gloo, line)
+    own = session.choose_route(changed(spec, "launch", launcher="auto"), session.program, session.layout)
+    if not own.starts_mpi or (line and line.launcher == "srun"):
+        plugin = own.pmi or (own.mpi.pmi[0] if own.mpi and own.mpi.pmi else "pmix")
+        fix = f"write --mpi={plugin}, or use mpirun" if own.mpi else "load the MPI's module"
+        alone = "under Gloo mpi4py would make a job of each rank" if parts_ranks else "Gloo is not an option"
+        raise LaunchError(f"{why}, and {alone}", fix)
+    whose = "Horovod's" if own.controller != "gloo" else "mpi4py's"
+    return Way(replace(own, reason=f"using {whose} own MPI: {why}"), None)
 
 
 def _is_open_mpi(mpi: Mpi) -> bool:
