@@ -64,6 +64,8 @@ def execute(args: argparse.Namespace) -> int:
         return _dry_run(spec, args)
     if program := program_in(spec, args.command):
         return run_program(spec, program)
+    if args.command[:1] == ["-m"] and is_line(["python", *args.command]):
+        args.command = [spec.settings.python or "python", *args.command]
     if args.as_written or is_line(args.command):
         from hvdlaunch.workflows.lines.run import run_line
 

@@ -1,6 +1,9 @@
 """The options of mpirun. Open MPI's and Hydra's share one table: no name differs in its count of values."""
 
+from dataclasses import replace
+
 from hvdlaunch.launchers.lines.grammar import Grammar, spellings
+from hvdlaunch.launchers.lines.line import Option
 
 _OPEN_MPI = spellings(
     flags="""
@@ -39,3 +42,10 @@ _HYDRA = spellings(
 MPIRUN = Grammar(_OPEN_MPI | _HYDRA)
 
 NEED_TWO_DASHES = ("bind-to", "map-by", "rank-by")  # from Open MPI 5 on
+
+
+def with_two_dashes(option: Option) -> Option:
+    """As both Open MPI 4 and 5 take it."""
+    if option.name not in NEED_TWO_DASHES:
+        return option
+    return replace(option, words=("--" + option.words[0].lstrip("-"), *option.words[1:]))

@@ -74,4 +74,4 @@ def other_launcher(argv: Sequence[str]) -> str | None:
     if name == "accelerate" and "launch" in argv[1:2]:
         return "accelerate launch"
     module = python_module(argv)[0]
-    return module if module in (*TORCH_MODULES, "horovod.runner.launch") else None
+    return module if module == "horovod.runner.launch" else None

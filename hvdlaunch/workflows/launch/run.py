@@ -7,22 +7,39 @@ from hvdlaunch.model.layout import Host
 from hvdlaunch.model.order import Outcome
 from hvdlaunch.model.spec import JobSpec, Sweep
 from hvdlaunch.planning.program import describe
+from hvdlaunch.planning.ranks import is_in_rank, left_by_rank
 from hvdlaunch.util.console import remark
 from hvdlaunch.util.errors import LaunchError
 from hvdlaunch.workflows.launch.attempt import Attempt, run_attempt
 from hvdlaunch.workflows.launch.launching import launch
 from hvdlaunch.workflows.launch.recording import batch_job
 from hvdlaunch.workflows.launch.session import Session
+from hvdlaunch.workflows.lines.refusal import fault_of_program, refuse
+from hvdlaunch.workflows.lines.request import changed
 
 
 def run_program(spec: JobSpec, command: Sequence[str], hosts: Sequence[Host] = ()) -> int:
+    spec = leave_rank(spec)
+
     def start(attempt: Attempt) -> Outcome:
         program = describe(for_trial(spec, command), spec.settings.python)
-        with Session(_trial_spec(spec), program, hosts) as session:
+        with Session(spec, program, hosts) as session:
+            session.spec = refuse(fault_of_program(session), session.spec)
             attempt.preflight(session)
             return launch(session, watchers=attempt.watchers(session))
 
     return run_attempt(spec, start)
+
+
+def leave_rank(spec: JobSpec) -> JobSpec:
+    """For a `run` that a rank has started or queued: it is a launch of its own, and not that rank."""
+    if is_in_rank(os.environ):  # whose job is not ours to requeue, and whose GPUs may well be busy
+        spec = changed(spec, "recovery", retries=0)
+        if spec.settings.check.mode == "fail" and "check.mode" not in spec.explicit:
+            spec = changed(spec, "check", mode="warn")
+    for name in set(left_by_rank(os.environ)) - spec.settings.env.keys():
+        del os.environ[name]
+    return spec
 
 
 def for_trial(spec: JobSpec, command: Sequence[str]) -> Sequence[str]:
@@ -35,14 +52,6 @@ def for_trial(spec: JobSpec, command: Sequence[str]) -> Sequence[str]:
     os.environ["HVDLAUNCH_TRIAL"] = str(trial)
     remark(f"trial {trial}: {in_words(spec.sweep.values(trial))}")
     return trial_command(spec.sweep, trial, command)
-
-
-def _trial_spec(spec: JobSpec) -> JobSpec:
-    if spec.sweep is None:
-        return spec
-    from hvdlaunch.jobs.sweep import with_own_timeline
-
-    return with_own_timeline(spec, _trial(spec.sweep))
 
 
 def _trial(sweep: Sweep) -> int:

@@ -1,5 +1,6 @@
 """Launching a user's line: with the shim, with the environment alone, or by another launcher."""
 
+import dataclasses
 import os
 from collections.abc import Callable, Mapping, Sequence
 
@@ -7,6 +8,7 @@ from msgspec.structs import replace
 
 from hvdlaunch.launchers import base
 from hvdlaunch.launchers.lines.additions import DAEMON_EXCLUDES, completed, forwarding
+from hvdlaunch.launchers.lines.faults import typographic_dash
 from hvdlaunch.launchers.lines.line import Line
 from hvdlaunch.launchers.lines.programs import obstacle_to_shim, with_plain_programs
 from hvdlaunch.launchers.lines.steps import environment_clearer
@@ -25,20 +27,31 @@ from hvdlaunch.util.errors import LaunchError
 from hvdlaunch.workflows.launch.attempt import Attempt, run_attempt
 from hvdlaunch.workflows.launch.environment import training_environment
 from hvdlaunch.workflows.launch.launching import job_variables, launch
+from hvdlaunch.workflows.launch.run import leave_rank
 from hvdlaunch.workflows.launch.session import Session
 from hvdlaunch.workflows.lines.preflight import Preflights
+from hvdlaunch.workflows.lines.refusal import fault_of_line, parted_ranks, refuse, too_few_slots
 from hvdlaunch.workflows.lines.request import changed, program_of, read_request
 from hvdlaunch.workflows.lines.route import choose_way, unusual_plugin
 from hvdlaunch.workflows.lines.stand_in import stand_in
 
 
 def launch_line(spec: JobSpec, line: Line) -> int:
+    spec = leave_rank(spec)
     return run_attempt(spec, lambda attempt: _start(attempt, spec, line))
 
 
 def _start(attempt: Attempt, spec: JobSpec, written: Line) -> Outcome:
+    spec = refuse(typographic_dash(written), spec)  # before the options that it hides are missed
     spec, variables, hosts = read_request(spec, written)
     spec = _enter_environment(spec, variables)
+    is_checked = spec.settings.check.mode != "off"
+    if is_checked:
+        spec = refuse(fault_of_line(written, os.environ), spec)
+    if written.launcher == "mpirun" and os.path.dirname(written.command) == "/bin":
+        # Open MPI would take / for its prefix, and stop.
+        command = os.path.join(os.path.realpath("/bin"), os.path.basename(written.command))
+        written = dataclasses.replace(written, command=command)
     obstacle = obstacle_to_shim(written, os.environ)
     line = written if obstacle else with_plain_programs(written, os.environ)
     obstacle = obstacle or line.doubt
@@ -58,6 +71,9 @@ def _start(attempt: Attempt, spec: JobSpec, written: Line) -> Outcome:
             stand_in(session, line)
         elif line.launcher != "horovodrun":
             session.layout = _likely_layout(session.layout, line)
+        if is_checked:
+            fault = too_few_slots(session, way.line) if way.line else parted_ranks(session)
+            session.spec = refuse(fault, session.spec, spec.settings.check.mode)
         preflights.run(attempt, session)
         own_line = _writer(session, way.line, obstacle or way.obstacle) if way.line else None
         return launch(session, watchers=attempt.watchers(session), own_line=own_line)
@@ -111,6 +127,8 @@ def _may_start_workers(session: Session) -> bool:
 def _without_shim(session: Session, route: Route, obstacle: str) -> Route:
     if session.spec.settings.container.image:
         raise LaunchError(f"--container cannot be applied to this line: {obstacle}", "leave it out")
+    if session.spec.settings.launch.stdin is not None:
+        raise LaunchError(f"--stdin cannot be applied to this line: {obstacle}", "leave it out")
     remark(f"pinning through the environment alone, with no binding: {obstacle}")
     if route.controller != "gloo" or route.launcher == "horovodrun":
         return route

@@ -13,8 +13,16 @@ from hvdlaunch.launchers.lines.names import launcher_in
 from hvdlaunch.launchers.lines.split import split_line
 from hvdlaunch.launchers.lines.steps import is_set_up
 from hvdlaunch.model.spec import JobSpec
+from hvdlaunch.planning.ranks import is_in_rank
 from hvdlaunch.util import own_install
 from hvdlaunch.util.console import remark, warn
+
+_JOB_VARIABLES = {
+    "PBS": ("PBS_JOBID",),
+    "LSF": ("LSB_JOBID",),
+    "Grid Engine": ("JOB_ID", "SGE_ROOT"),
+    "Cobalt": ("COBALT_JOBID",),
+}
 
 
 def run_line(spec: JobSpec, argv: Sequence[str]) -> int:
@@ -28,7 +36,14 @@ def run_line(spec: JobSpec, argv: Sequence[str]) -> int:
         ours = sys.argv[1 : len(sys.argv) - len(argv)]
         return become([*argv[:start], *own_install.command(), *ours, *argv[start:]])
     line = split_line(argv)
-    if is_set_up(line) or "HVDLAUNCH_LAUNCH" in os.environ:  # within a rank, which is pinned already
+    # A torchrun within a task is that node's part of a launch which is pinned already.
+    if is_set_up(line) or (line.launcher == "torchrun" and is_in_rank(os.environ)):
+        return become(argv)
+    if scheduler := _other_scheduler():
+        remark(f"this is a {scheduler} job: the line runs unchanged, with no preflight and no pinning")
+        return become(argv)
+    if line.has("pty"):
+        remark("srun --pty needs the terminal: the line runs unchanged, with no preflight and no pinning")
         return become(argv)
     if line.has(*ELASTIC):
         remark("an elastic job: this line goes to horovodrun unchanged, with no preflight and no pinning")
@@ -39,6 +54,12 @@ def run_line(spec: JobSpec, argv: Sequence[str]) -> int:
     from hvdlaunch.workflows.lines.launch import launch_line
 
     return launch_line(spec, line)
+
+
+def _other_scheduler() -> str | None:
+    """Its launchers take their nodes from it, where our agents cannot follow."""
+    found = (name for name, variables in _JOB_VARIABLES.items() if all(map(os.environ.get, variables)))
+    return None if "SLURM_JOB_ID" in os.environ else next(found, None)
 
 
 def _out_of_reach(line: Line) -> str:

@@ -8,7 +8,7 @@ from hvdlaunch.backends.schedulers import find_scheduler
 from hvdlaunch.launchers.lines.horovodrun_options import KNOBS, OFF_SWITCHES
 from hvdlaunch.launchers.lines.horovodrun_settings import mpi_arguments
 from hvdlaunch.launchers.lines.line import Line, Option
-from hvdlaunch.launchers.lines.mpi_options import NEED_TWO_DASHES
+from hvdlaunch.launchers.lines.mpi_options import with_two_dashes
 from hvdlaunch.launchers.lines.programs import working_folder
 from hvdlaunch.launchers.lines.user_settings import number_of, spread_over
 from hvdlaunch.model.layout import Host, Layout
@@ -51,7 +51,7 @@ def stand_in(session: Session, line: Line) -> None:
     if left:
         words = shell.join([word for option in left for word in option.words])
         warn(f"dropped {words}, since {line.command} does not start these ranks")
-    args = (*ordering, *(word for option in passed for word in _spelt(option)))
+    args = (*ordering, *(word for option in passed for word in with_two_dashes(option).words))
     label = line.launcher == "horovodrun" or line.has("tag-output", "prepend-rank")
     launcher = "auto" if route.launcher == "direct" else route.launcher
     session.spec = changed(session.spec, "launch", launcher=launcher, args=args, label=label)
@@ -76,11 +76,6 @@ def _keep_host_order(session: Session) -> list[str]:
 
 def _is_open_mpi(route: Route) -> bool:
     return route.launcher == "mpirun" and route.mpi is not None and route.mpi.flavour == "openmpi"
-
-
-def _spelt(option: Option) -> tuple[str, ...]:
-    """Two dashes suit both Open MPI 4 and 5."""
-    return (f"--{option.name}", *option.values) if option.name in NEED_TWO_DASHES else option.words
 
 
 def _layout(session: Session, line: Line) -> Layout:

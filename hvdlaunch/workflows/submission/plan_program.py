@@ -6,6 +6,8 @@ from collections.abc import Iterable, Sequence
 
 import msgspec
 
+from hvdlaunch.launchers.lines.carriers import command_start, is_line
+from hvdlaunch.launchers.lines.faults import inner_launcher, started_too_often
 from hvdlaunch.model.plan import Directive, Plan
 from hvdlaunch.model.program import Program
 from hvdlaunch.model.spec import JobSpec
@@ -15,13 +17,22 @@ from hvdlaunch.planning.program import describe
 from hvdlaunch.util import own_install
 from hvdlaunch.util.errors import InputError, nearest
 from hvdlaunch.workflows.submission.cluster import node_shape
+from hvdlaunch.workflows.submission.plan_line import fit_to_line, judged
 
 
 def make_plan(
     spec: JobSpec, command: Sequence[str], *, plain: bool = False, more_directives: Iterable[Directive] = ()
 ) -> Plan:
     program = describe(command, spec.settings.python)
-    remarks, container = check_program(spec, program), None
+    carriers: Sequence[str] = ()
+    if is_line(program.argv):
+        start = 0 if plain else command_start(program.argv)
+        # They go before `run`, whose settings can be read only once.
+        carriers, command = program.argv[:start], program.argv[start:]
+        spec, remarks = fit_to_line(spec, program.argv)
+    else:
+        remarks = check_program(spec, program)
+    container = None
     if spec.settings.container.image:
         from hvdlaunch.planning.container_draft import likely_container
         from hvdlaunch.workflows.launch.container import wish_for
@@ -32,11 +43,13 @@ def make_plan(
         command,
         node=node_shape(spec.settings),
         user_env=os.environ,
-        hvdlaunch=None if plain else own_install.command(),
+        hvdlaunch=None if plain else [*carriers, *own_install.command()],
         more_directives=more_directives,
         container=container,
     )
-    return msgspec.structs.replace(plan, remarks=(*remarks, *plan.remarks))
+    if plan.shape and (inner := inner_launcher(command)) and not is_line(program.argv):
+        remarks += judged(started_too_often(inner, plan.shape.ranks, plan.shape.ranks_per_node), spec)
+    return msgspec.structs.replace(plan, command=(*carriers, *command), remarks=(*remarks, *plan.remarks))
 
 
 def check_program(spec: JobSpec, program: Program) -> list[str]:
