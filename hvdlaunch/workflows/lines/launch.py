@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from msgspec.structs import replace
 
 from hvdlaunch.launchers import base
-from hvdlaunch.launchers.lines.additions import DAEMON_EXCLUDES, completed, forwarding
+from hvdlaunch.launchers.lines.additions import completed, forwarding
 from hvdlaunch.launchers.lines.faults import typographic_dash
 from hvdlaunch.launchers.lines.line import Line
 from hvdlaunch.launchers.lines.programs import obstacle_to_shim, with_plain_programs
@@ -20,7 +20,6 @@ from hvdlaunch.model.route import Route
 from hvdlaunch.model.spec import JobSpec
 from hvdlaunch.planning.pinning import device_pins
 from hvdlaunch.planning.rails import choose_ports
-from hvdlaunch.planning.user_interface import EXCLUDE_VARIABLE
 from hvdlaunch.planning.variables import COMMUNICATION
 from hvdlaunch.util.console import remark, warn
 from hvdlaunch.util.errors import LaunchError
@@ -76,7 +75,7 @@ def _start(attempt: Attempt, spec: JobSpec, written: Line) -> Outcome:
             session.spec = refuse(fault, session.spec, spec.settings.check.mode)
         preflights.run(attempt, session)
         own_line = _writer(session, way.line, obstacle or way.obstacle) if way.line else None
-        return launch(session, watchers=attempt.watchers(session), own_line=own_line)
+        return launch(session, watchers=attempt.watchers(session), own_line=own_line, typed=line.argv())
 
 
 def _enter_environment(spec: JobSpec, variables: Mapping[str, str]) -> JobSpec:
@@ -104,12 +103,11 @@ def _writer(session: Session, line: Line, obstacle: str) -> Callable[[base.LineR
 
     def write(request: base.LineRequest) -> base.Line:
         whole = completed(line, request, session.env)
-        env: dict[str, str | None] = dict.fromkeys(DAEMON_EXCLUDES if request.interface else ())
         if not obstacle:
-            return base.one(*whole.argv(request.settings.args, request.shim), env=env)
-        pins = _pins(session, request.route)
+            return base.one(*whole.argv(request.settings.args, request.shim))
+        pins = _pins(session, request.route, line)
         whole = forwarding(whole, request, pins, session.env)
-        return base.one(*whole.argv(request.settings.args), env=env | pins)
+        return base.one(*whole.argv(request.settings.args), env=dict(pins))
 
     return write
 
@@ -138,13 +136,13 @@ def _without_shim(session: Session, route: Route, obstacle: str) -> Route:
     return Route(route.launcher, "either", route.mpi)
 
 
-def _pins(session: Session, route: Route) -> dict[str, str]:
+def _pins(session: Session, route: Route, line: Line) -> dict[str, str]:
     """Ours and the user's own, since the launcher may pass on only those that it is told to."""
-    settled = job_variables(session, session.spec, route, session.layout)
+    settled = job_variables(session, session.spec, route, session.layout, line.argv())
     theirs = {name: value for name, value in session.env.items() if name.startswith(COMMUNICATION)}
-    theirs.pop(EXCLUDE_VARIABLE, None)
     settings = session.spec.settings
     ports = {tuple(port.name for port in choose_ports(settings, node.hardware)) for node in session.nodes}
     devices: Sequence[str] = ports.pop() if len(ports) == 1 else ()
-    pins = device_pins(devices) | settled.defaults | theirs | settled.forced
-    return {name: value for name, value in pins.items() if name not in DAEMON_EXCLUDES}
+    pins = {name: value for name, value in device_pins(devices).items() if name not in settled.preset}
+    pins |= settled.defaults | theirs | settled.forced
+    return {name: value for name, value in pins.items() if name not in settled.removed}
