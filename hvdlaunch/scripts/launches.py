@@ -182,7 +182,7 @@ class _Scanner:
     def _add_launch(self, command: Command, words: Sequence[Word], choices: Sequence[str]) -> None:
         head = words[0]
         computed = not (launcher_of(head.pattern) or is_python(head.pattern)) or " " in head.pattern
-        self.followed |= self.variables.new_sources(head.pattern)
+        self.followed |= self.variables.new_sources(" ".join(word.pattern for word in words))
         firsts = {[*each.split(), *(word.pattern for word in words[1:2]), ""][0] for each in choices}
         own = [
             each for each in firsts if each in self.aliased or each in self.functions or each in _SHELL_ONLY
@@ -244,7 +244,7 @@ class _Scanner:
         argv = [word.pattern for word in words]
         if argv[1:2] == ["run"] and argv[2:]:
             rest = tuple(words[argv.index("--") + 1 if "--" in argv[:-1] else 2 :])
-            self.followed |= self.variables.new_sources(rest[0].pattern)
+            self.followed |= self.variables.new_sources(" ".join(word.pattern for word in rest))
             self.found.launches.append(replace(self._launch(command, words), words=rest, wrapped=True))
             self._look_for_container(rest)
 

@@ -63,7 +63,7 @@ def np_mismatch(script: Script) -> Iterator[Problem]:
         elif nodes and nodes < ranks <= most_by_default and is_open_mpi and not spreads:
             message = (
                 f"-np is {ranks} but the job asks for no tasks, so it gets {nodes}, one on each node: "
-                "Open MPI finds too few slots, unless the site hands out whole nodes"
+                "Open MPI finds too few slots, unless the site hands out more CPUs than asked for"
             )
             yield Problem(step.number, "np-mismatch", message, f"add #SBATCH --ntasks={ranks}")
         elif is_largest and nodes and nodes > 1 and line.launcher == "horovodrun" and is_local(step):

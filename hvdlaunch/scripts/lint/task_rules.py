@@ -13,7 +13,7 @@ from hvdlaunch.scripts.text import readable
 from hvdlaunch.util.console import count
 
 _REACHES_OUT = re.compile(
-    r"\b(ssh|pdsh|clush|rsh|pssh|parallel|ray|dask|sbatch|qsub|bsub|spark)\b|host_?file|machinefile|_launcher",
+    r"(?<![\w.-])(ssh|pdsh|clush|rsh|pssh|parallel|ray)(?![\w.-])|dask|spark|host_?file|machinefile|_launcher",
     re.IGNORECASE,
 )
 _TRAINS = re.compile(r"(?i)torch|tensorflow|horovod|keras|\btrain")

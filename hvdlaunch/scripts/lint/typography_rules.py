@@ -39,12 +39,14 @@ _KINDS = (
 
 
 def in_header(script: Script) -> Iterator[Problem]:
+    refused = {each.line for each in script.directives.mistakes}
     for number, line in header_lines(script.source.code.chars):
         is_shebang = number == 1 and line.startswith("#!")
         if (is_shebang or line.startswith("#SBATCH")) and not line.isascii():
             code = re.sub(r""""[^"]*"|'[^']*'|#.*""", "", line[1:])
             for word in re.split(r"[ \t]+", "#" + code):
-                yield from _problems(word, number, sure=is_shebang)
+                is_stray = number in refused and bool(re.match(_DASH, word))
+                yield from _problems(word, number, sure=is_shebang or is_stray)
 
 
 def in_commands(script: Script) -> Iterator[Problem]:

@@ -165,4 +165,5 @@ def test_a_refusal_can_be_overruled_and_needs_a_launch_that_is_sure_to_be_reache
     assert submitted_text(text + "# hvdlaunch: disable-file=repeated-launcher\n")[0] == "queues"
     assert submitted_text(text.replace("srun", '[ "$1" = old ] && srun'))[0] == "warns"
     assert submitted_text(HEADER + "srun \u2013n 2 python a.py")[0] == "refuses"
+    assert submitted_text(HEADER + "#SBATCH \u2013-time=5\nsrun a")[0] == "refuses"
     assert submitted_text(HEADER + "srun python a.py \u2013lr 2")[0] == "warns"

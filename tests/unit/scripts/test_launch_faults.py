@@ -19,6 +19,7 @@ FAULTS = {
         (ONE, "srun mkdir a; python -u -m torch.distributed.launch --nnodes 2:4 a.py"),
         (ONE, f'L="{ACCELERATE}"\n$L a.py'),
         (ONE, "deepspeed --num_nodes 2 a.py"),
+        (ONE, f"{TORCHRUN} a.py --tensor-model-parallel-size 2; sbatch next"),
         (ONE, "deepspeed --no_ssh --num_nodes=2 --node_rank 0 a.py"),
         (ONE, "bash helper.sh", f"{TORCHRUN} a.py"),
     ],

@@ -51,6 +51,7 @@ RUN = {
     "bash -c": "bash -c 'srun \"a b\"'; sh -ec \"srun \\\"c d\\\" $(srun e | wc -l)\"",
     "bash -c twice over": "bash -c \"bash -c 'srun a'\"; bash -c 'bash -c \"srun b\"'",
     "bash -c after the launcher": "srun bash -c 'torchrun \"a b\"; echo $X'",
+    "exported for the tasks": 'export L="torchrun --nnodes 2"; C="$L a"; srun bash -c "$C"',
     "trap": "trap 'srun a' EXIT",
     "here-document for a shell": "n=1; bash <<EOF\nsrun $n \\$n\nEOF\nbash -s x <<'EOF'\nsrun $1\nEOF",
     "here-document in a pipe": "cat <<-EOF | sh\n\tsrun a\n\tEOF",
