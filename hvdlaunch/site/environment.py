@@ -112,7 +112,7 @@ def _pip_fix(wheels: Path | None, python: Path) -> str:
 def _drop_scripts(folder: Path) -> None:
     """They name the staging folder, and pip's note of the source may hold a password."""
     for path in interpreter(folder).parent.iterdir():
-        if path.is_file() and not path.is_symlink():
+        if path.is_file() and not path.is_symlink() and path.name != "py-spy":  # a binary, for stacks
             path.unlink()
     for path in folder.glob("libexec/lib/*/site-packages/*.dist-info/direct_url.json"):
         path.unlink()

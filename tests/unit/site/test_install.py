@@ -40,6 +40,12 @@ def test_all_can_read_it_and_none_can_write_it_whatever_the_umask():
     assert modes == {0o644, 0o755}
 
 
+def test_its_agents_find_py_spy():
+    python = Prefix(installation()).folder("1") / "libexec/bin/python"
+    finds = "from hvdlaunch.node.stacks import _py_spy; import os; os.execl(_py_spy(), 'py-spy', '--version')"
+    assert subprocess.check_output([python, "-I", "-c", finds], env={"PATH": ""}).startswith(b"py-spy ")
+
+
 def test_an_upgrade_leaves_the_default_and_the_sites_files():
     listed = json.loads(site("list", "--json", command=installation() / "bin/hvdlaunch").stdout)
     assert listed["default"] == "1"
