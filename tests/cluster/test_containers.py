@@ -1,14 +1,17 @@
 """Real Apptainer, as an ordinary user. pyxis and Docker are stand-ins around real Slurm and Horovod."""
 
 import json
+import shlex
 import shutil
+from pathlib import Path
 
 import pytest
 import yaml
 
 from tests.cluster.test_without_slurm import ssh as ssh
-from tests.support.cluster import WITNESS, assert_one_job, records
+from tests.support.cluster import HVDLAUNCH, WITNESS, assert_one_job, records
 from tests.support.containers import StandIns, sandbox
+from tests.support.machines import two_nic_h100, write_files
 from tests.support.site import as_user, installation, open_folder
 
 
@@ -155,3 +158,76 @@ def test_docker_on_hosts_over_ssh(controller, cluster, ssh, stack, tmp_path):
     assert_one_job(records("out"), [2, 1], controller)
     assert_pinned_in_the_image(records("out"))
     assert fake.hosts_that_ran("docker", "run") == fake.hosts_that_ran("docker", "rm") == ["node1", "node2"]
+
+
+def test_apptainer_keeps_the_drivers_folder_and_what_the_image_sets(hvdlaunch, image, home):
+    own = image / ".singularity.d/env/91-own.sh"
+    own.write_text(
+        "export OMP_NUM_THREADS=5 CUDA_DEVICE_ORDER=FASTEST_FIRST OMPI_MCA_btl_tcp_if_exclude=lo\n"
+    )
+    names = ("LD_LIBRARY_PATH", "OMP_NUM_THREADS", "CUDA_DEVICE_ORDER", "OMPI_MCA_btl_tcp_if_exclude")
+    try:
+        options = ("--profile=cpu", f"--container={image}", "--env=LD_LIBRARY_PATH=/mine")
+        done = hvdlaunch("run", "-n1", *options, "printenv", *names)
+    finally:
+        own.unlink()
+    assert done.stdout.split() == ["/mine:/.singularity.d/libs", "5", "FASTEST_FIRST"], done.log
+
+
+@pytest.mark.full
+def test_an_exclude_list_in_the_images_own_file(hvdlaunch, image, home):
+    (image / "opt/hpcx").mkdir(exist_ok=True)
+    (image / "opt/hpcx/openmpi-mca-params.conf").write_text("btl_tcp_if_exclude = lo,docker0\n")
+    own = image / ".singularity.d/env/91-own.sh"
+    own.write_text("export OPAL_SYSCONFDIR=/opt/hpcx\n")
+    try:
+        options = ("--wait", "-N2", "-n2", "--profile=cpu", f"--container={image}")
+        done = hvdlaunch("submit", *options, "witness.py", "out")
+    finally:
+        own.unlink()
+    assert done.returncode == 0, done.log
+    assert_one_job(records(home / "out"), [1, 1], "mpi")
+    assert {rank["env"]["OMPI_MCA_btl_tcp_if_exclude"] for rank in records(home / "out")} == {
+        "docker0,lo,mgmt0"
+    }
+
+
+@pytest.fixture
+def with_gpus(tmp_path):
+    machine = two_nic_h100(tmp_path / "machine")
+    write_files(machine.folder / "dev", nvidiactl="")
+    return machine
+
+
+def test_docker_gets_only_the_jobs_gpus(cluster, stack, with_gpus, tmp_path):
+    fake = StandIns(tmp_path / "bin", stack("openmpi"), "docker")
+    uuids = [gpu.uuid for gpu in with_gpus.probe().gpus]
+    options = ("--check=off", "--container=horovod/horovod", "--runtime=docker", "--controller=gloo")
+    run = (HVDLAUNCH, "run", "-n1", *options, "printenv", "CUDA_VISIBLE_DEVICES")
+    Path("job.sh").write_text(f"#!/bin/sh\n{shlex.join(map(str, run))}\n")
+    sbatch = ("sbatch", "-w", "node1", "-n1", "--gres=gpu:2")
+    cluster.on("login", *sbatch, "--mem=10", "--wrap=sleep 600", check=True)  # it holds the first two
+    cluster.on("login", *sbatch, "--mem=10", "--wait", "-o", "log", "job.sh", env=fake.env | with_gpus.env)
+    assert "0,1" in Path("log").read_text().splitlines(), Path("log").read_text()
+    assert [word for word in fake.calls("docker", "run")[0] if "--gpus" in word] == [
+        f'--gpus="device={uuids[2]},{uuids[3]}"'
+    ]
+
+
+@pytest.mark.parametrize(
+    ("images", "users", "expected"),
+    [
+        ("compute,video", None, "compute,video"),
+        pytest.param("compute,video", "all", "all", marks=pytest.mark.full),
+        pytest.param(None, None, "compute,utility", marks=pytest.mark.full),
+    ],
+)
+def test_pyxis_keeps_the_driver_capabilities_of_others(images, users, expected, cluster, stack, with_gpus):
+    name = "NVIDIA_DRIVER_CAPABILITIES"
+    fake = StandIns(
+        Path("bin").absolute(), stack("openmpi"), "enroot", "srun", **({name: images} if images else {})
+    )
+    env = fake.env | with_gpus.env | ({name: users} if users else {})
+    options = ("-N1", "-n1", "--check=off", "--container=nvcr.io/nvidia/pytorch", "--controller=gloo")
+    done = cluster.submit(*options, "printenv", "HOOK_GAVE", env=env)
+    assert done.returncode == 0 and expected in done.log.splitlines(), done.log

@@ -70,7 +70,9 @@ def enroot(action, *rest):
             container.write_text(Path(image[0]).read_text())
             return
         assert container.exists()
-        inside(argv, os.environ | IMAGE, values("--container-mounts", options))
+        # enroot's hook for GPUs prefers its own environment to the image's.
+        gave = {"HOOK_GAVE": (IMAGE | dict(os.environ)).get("NVIDIA_DRIVER_CAPABILITIES", "utility")}
+        inside(argv, os.environ | IMAGE | gave, values("--container-mounts", options))
 
 
 def srun(*args):

@@ -57,10 +57,10 @@ def sandbox(horovod_stack):
 class StandIns:
     """Commands for runtimes that cannot run on the testbed, whose image has the Horovod of `stack`."""
 
-    def __init__(self, folder, stack, *tools):
+    def __init__(self, folder, stack, *tools, **variables):
         self.folder = folder
         folder.mkdir()
-        image = IMAGE_VARIABLES | {"PATH": f"{stack}/bin:/usr/bin", "WITNESS_IMAGE": "yes"}
+        image = IMAGE_VARIABLES | {"PATH": f"{stack}/bin:/usr/bin", "WITNESS_IMAGE": "yes"} | variables
         (folder / "image.json").write_text(json.dumps(image))
         text = Path(__file__).with_name("container_stand_in.py").read_text()
         for tool in tools:
@@ -71,6 +71,10 @@ class StandIns:
     def hosts_that_ran(self, *words):
         calls = map(json.loads, (self.folder / "calls").read_text().splitlines())
         return sorted(host for host, *argv in calls if tuple(argv[: len(words)]) == words)
+
+    def calls(self, *words):
+        calls = map(json.loads, (self.folder / "calls").read_text().splitlines())
+        return [argv for _, *argv in calls if tuple(argv[: len(words)]) == words]
 
     def containers(self):
         return list(self.folder.glob("container.*"))
