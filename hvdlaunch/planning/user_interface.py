@@ -121,7 +121,9 @@ def fit(
     found = presets.of(*selector.names)
     files = [each for each in found if each.path]
     forms = {each.name in selector.excludes for each in files}
-    if len(forms) > 1 or any(each.source == "override" for each in found):
+    takes_lists = selector != PRRTE  # 3.0.14 crashes on an exclude list of two names
+    is_fixed = any(each.source == "override" for each in found)
+    if len(forms) > 1 or is_fixed or (any(forms) and not takes_lists):
         said = f"warning: hvdlaunch cannot pin {selector.library}, given {' and '.join(map(str, files))}"
         return Fit({}, (said,) if pin and len(site.nodes) > 1 else (), ())
     # No variable can unset what a file sets, so a file decides the form.
@@ -151,12 +153,12 @@ def fit(
         # It was built away from the cluster, so its names are no choice among this cluster's networks.
         return ours(f"{top} gives way to {site.interface}")
 
-    if selector.excludes and (only_excludes or any(forms)):
+    if selector.excludes and takes_lists and (only_excludes or any(forms)):
         excluding = any(forms) or not files
         value = _all_but(selected, site) if excluding else ",".join(selected)
         values = _written(selector, value, excluding, files)
     else:
-        values = dict.fromkeys(selector.excludes)
+        values = {name: None for name in selector.excludes if name != top.name}
         if top.source != "variable" and len(top.nodes) == len(site.nodes):
             values[top.name] = top.value  # horovodrun's flags would beat a file
     if site.interface in selected or not selected or len(site.nodes) == 1:

@@ -195,11 +195,11 @@ def test_files_of_nccl_and_ucx_beat_our_pins(cluster, home):
 
 @full
 def test_open_mpi_5s_daemons_start_beside_their_own_file(cluster, stack, home):
-    home("prte_if_exclude = lo\n", ".prte/mca-params.conf")
+    home("prte_if_exclude = docker0\n", ".prte/mca-params.conf")
     path = {"PATH": f"{stack('ompi5')}/bin:{os.environ['PATH']}"}
     done = cluster.submit(*TWO, "/usr/bin/python3", program(REPORT), env=path)
     assert done.returncode == 0, done.log
-    assert [report["env"]["PRTE_MCA_prte_if_exclude"] for report in reports()] == ["docker0,lo,mgmt0"] * 2
+    assert len(reports()) == 2 and "cannot pin mpirun's daemons, given prte_if_exclude=docker0" in done.log
 
 
 @full

@@ -5,11 +5,9 @@ from dataclasses import replace
 
 from hvdlaunch.launchers.base import LineRequest
 from hvdlaunch.launchers.lines.line import Line, Option, Part
-from hvdlaunch.launchers.lines.mpi_options import NEED_TWO_DASHES
+from hvdlaunch.launchers.lines.mpi_options import with_two_dashes
 from hvdlaunch.launchers.lines.user_settings import binds_itself, mca_parameters, without_variables
 from hvdlaunch.launchers.openmpi import daemon_pin, has_prrte
-
-DAEMON_EXCLUDES = ("OMPI_MCA_oob_tcp_if_exclude", "PRTE_MCA_prte_if_exclude")
 
 
 def completed(line: Line, request: LineRequest, env: Mapping[str, str]) -> Line:
@@ -33,14 +31,8 @@ def _open_mpi(line: Line, request: LineRequest, env: Mapping[str, str]) -> Line:
     if request.settings.bind == "auto" and not binds_itself(line) and not has_policy:
         flags += ["--bind-to", request.settings.bind_to]  # by default it would give a rank a single core
     flags += daemon_pin(request, mca_parameters(line))
-    parts = tuple(Part(tuple(map(_with_two_dashes, part.options)), part.program) for part in line.parts)
+    parts = tuple(Part(tuple(map(with_two_dashes, part.options)), part.program) for part in line.parts)
     return _with_flags(replace(line, parts=parts) if has_prrte(request.route.mpi) else line, flags)
-
-
-def _with_two_dashes(option: Option) -> Option:
-    if option.name not in NEED_TWO_DASHES:
-        return option
-    return replace(option, words=("--" + option.words[0].lstrip("-"), *option.words[1:]))
 
 
 def _horovodrun(line: Line, request: LineRequest) -> Line:

@@ -186,6 +186,14 @@ def test_old_prrte_is_not_said_to_be_pinned(version, prrte, ignored):
     assert ("daemons take any interface" in said) == ignored
 
 
+def test_prrte_is_given_no_exclude_list_of_ours():
+    five, name = Mpi("openmpi", "5.0.10"), "PRTE_MCA_prte_if_exclude"
+    in_file = settled(file={name: "lo"}, mpi=five)
+    assert not [each for each in in_file.values if "prte" in each] and "cannot pin" in in_file.said
+    assert settled({name: "ib0"}, mpi=five).values[name] == "ib0"
+    assert name not in settled({name: "lo"}, mpi=five).values
+
+
 def test_the_sites_arguments_for_ssh_stay_on_our_line():
     scheduler = Scheduler("ssh", (), ssh_args=("-o", "BatchMode=yes"))
     mca = {"plm_rsh_args": "-p 2222", "hwloc_base_binding_policy": "numa"}
