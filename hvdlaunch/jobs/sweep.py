@@ -142,9 +142,5 @@ def as_array(spec: JobSpec, sweep: Sweep, limit: int) -> tuple[JobSpec, Directiv
     return msgspec.structs.replace(spec, sweep=sweep), Directive("array", tasks, "--sweep")
 
 
-def with_own_timeline(spec: JobSpec, trial: int) -> JobSpec:
-    return spec
-
-
 def _placeholders(command: Sequence[str]) -> set[str]:
     return {name for word in command for name in _PLACEHOLDER.findall(word)}

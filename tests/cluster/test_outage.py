@@ -65,8 +65,7 @@ def test_one_node_starts_without_it_and_two_wait_for_it_as_does_a_requeue(fragil
     restarts = ("squeue", "-h", "-j", again.id, "-O", "RestartCnt")
     wait_until(lambda: fragile.on("login", *restarts).stdout.strip() == "1", what="the requeue")
     assert again.causes()[0] == "request"
-    fragile.drain()
-    again.wait()
+    again.abandon()  # a controller that has just come back takes a minute to start it again
 
 
 @pytest.mark.full

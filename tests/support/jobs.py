@@ -37,6 +37,12 @@ class Queued:
         self.said = self._waiter.communicate(timeout=timeout)[1]
         return self._waiter.returncode
 
+    def abandon(self):
+        """Cancels the job without waiting for its end, which `submit --wait` then meets by itself."""
+        self.cluster.on("login", "scancel", self.id, check=True)
+        with self._waiter:
+            self._waiter.kill()
+
     @property
     def log(self):
         path = self.folder / "job.log"

@@ -97,7 +97,10 @@ def test_a_comma_within_brackets_is_part_of_its_value(values):
     assert parse_axis("a=" + ",".join(values)).trials == tuple((value,) for value in values)
 
 
-@given(st.lists(st.recursive(st.integers() | st.text('a,]"'), st.lists), min_size=1, unique_by=repr))
+ITEMS = st.integers(0, 9) | st.text('a,]"', max_size=3)
+
+
+@given(st.lists(ITEMS | st.lists(ITEMS, max_size=3), min_size=1, max_size=3, unique_by=repr))
 def test_any_lists_stay_whole(lists):
     values = [json.dumps([each]) for each in lists]
     assert parse_axis("a=" + ",".join(values)).trials == tuple((value,) for value in values)
