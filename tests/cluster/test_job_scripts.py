@@ -51,6 +51,23 @@ def test_a_script_finds_its_folder_and_arguments_as_under_sbatch(cluster, shell,
     assert sorted(os.listdir(folder)) == ["own.sbatch", "settings"]
 
 
+@pytest.mark.full
+def test_torchs_old_launcher_is_pinned_behind_flock_and_after_a_set_up_step(cluster, python):
+    Path("rank.py").write_text(
+        "import os\nwith open('made/' + os.environ['RANK'], 'w') as file:\n"
+        "    file.write(os.environ['WORLD_SIZE'] + os.environ['MARK'])\n"
+    )
+    launch = f"flock lock {python} -m torch.distributed.launch --nproc_per_node=2 --use_env rank.py"
+    Path("job").write_text(f"#!/bin/bash\n#SBATCH -N 1 -c 2\nsrun bash <<END\nmkdir made\nEND\n{launch}\n")
+    done = cluster.submit("--python", python, "--env", "MARK=pinned", "job", timeout=280)
+    assert done.returncode == 0, done.log
+    assert {path.name: path.read_text() for path in Path("made").iterdir()} == {
+        "0": "2pinned",
+        "1": "2pinned",
+    }
+    assert done.log.count("hvdlaunch: preflight") == 1
+
+
 def test_a_directive_is_a_mistake_only_if_sbatch_refuses_it(cluster):
     wrong = "--workdir=. --share --mem_bind=local --checkpoint=5 --mincores=1 --cpu-bind=cores --mpi=pmi2 -Nx"
     wrong += " -nfour -c1.5 --ntasks-per-node= --ntasks=1k --time=HH:MM --mem=MEM --mincpus=a"
