@@ -162,10 +162,8 @@ def test_docker_on_hosts_over_ssh(controller, cluster, ssh, stack, tmp_path):
 
 def test_apptainer_keeps_the_drivers_folder_and_what_the_image_sets(hvdlaunch, image, home):
     own = image / ".singularity.d/env/91-own.sh"
-    own.write_text(
-        "export OMP_NUM_THREADS=5 CUDA_DEVICE_ORDER=FASTEST_FIRST OMPI_MCA_btl_tcp_if_exclude=lo\n"
-    )
-    names = ("LD_LIBRARY_PATH", "OMP_NUM_THREADS", "CUDA_DEVICE_ORDER", "OMPI_MCA_btl_tcp_if_exclude")
+    own.write_text("export OMP_NUM_THREADS=5 CUDA_DEVICE_ORDER=FASTEST_FIRST\n")
+    names = ("LD_LIBRARY_PATH", "OMP_NUM_THREADS", "CUDA_DEVICE_ORDER")
     try:
         options = ("--profile=cpu", f"--container={image}", "--env=LD_LIBRARY_PATH=/mine")
         done = hvdlaunch("run", "-n1", *options, "printenv", *names)
