@@ -94,6 +94,13 @@ def _places_in_files(processes: Iterable[str]) -> frozenset[tuple[str, bytes]]:
     return frozenset(places)
 
 
+def files_and_cpu(pids: Iterable[int]) -> tuple[int, float]:
+    """A number that changes when these processes read or write files, and their CPU seconds."""
+    tasks = list(map(str, pids))
+    spent = _spent(tasks)
+    return hash((spent.stored, _places_in_files(tasks))), spent.cpu
+
+
 class Signs(NamedTuple):
     computes: bool
     moves_data: bool
