@@ -48,7 +48,9 @@ class Variables:
         return found
 
     def expand(self, pattern: str) -> list[str]:
-        return expand(pattern, self._values, self.budget)
+        choices = expand(pattern, self._values, self.budget)
+        self.budget.spend(sum(map(len, choices[1:])) // 4)  # whoever asks goes over each of them
+        return choices
 
     def new_sources(self, pattern: str) -> set[str]:
         """The variables that `pattern` draws on, directly or not, less those of earlier calls."""
@@ -99,5 +101,5 @@ def _capped(values: Iterable[str]) -> list[str]:
     if len(distinct) <= MAX_ALTERNATIVES:
         return distinct
     # How a value starts decides whether it is a launch, so keep one of each start first.
-    by_start = {tuple(value.split()[:1]): value for value in distinct}
+    by_start = {tuple(value.split(maxsplit=1)[:1]): value for value in distinct}
     return list(dict.fromkeys([*by_start.values(), *distinct]))[:MAX_ALTERNATIVES]
