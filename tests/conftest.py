@@ -13,7 +13,10 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 
-OUTSIDE_SETTINGS = ("HVDLAUNCH_", "HOROVOD_", "NCCL_", "OMP_", "OMPI_", "UCX_", "SLURM_", "SBATCH_", "CUDA_")
+OUTSIDE_SETTINGS = (
+    "HVDLAUNCH_", "HOROVOD_", "NCCL_", "OMP_", "OMPI_", "UCX_", "SLURM_", "SBATCH_", "CUDA_",
+    "PYTHONUNBUFFERED",
+)  # fmt: skip
 
 
 def unavailable(reason):

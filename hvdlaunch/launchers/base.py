@@ -21,7 +21,6 @@ class LineRequest(Data):
     meeting: Meeting | None = None
     draft: bool = False  # for a job script: the hosts are not known yet
     as_root: bool = False
-    daemon_srun_args: str = ""  # what the environment already gives the srun of Open MPI's daemons
     mca: dict[str, str] = {}  # the Open MPI parameters that files and variables already give the launcher
     replaced: tuple[str, ...] = ()  # variables that we mended: a flag that sets one must go
     search_path: str = ""  # the PATH that the launcher will have

@@ -3,8 +3,7 @@
 import contextlib
 import os
 import signal
-import stat
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 
 _SHELLS = (b"sh", b"bash", b"dash", b"zsh", b"ksh", b"tcsh", b"csh")
 # A job or step that a rank started is not ours to signal.
@@ -106,26 +105,6 @@ def receivers(pid: int, number: int, table: dict[int, list[int]], only_if_handle
     # A shell that died first would end the rank while its program still saves.
     takes_it = handled or not (only_if_handled or (is_shell and below))
     return [pid, *below] if takes_it else below
-
-
-def cpu_seconds(pids: Iterable[int]) -> float:
-    return sum(int(ticks) for pid in pids for ticks in _stat(pid)[11:15]) / os.sysconf("SC_CLK_TCK")
-
-
-def file_activity(pids: Collection[int]) -> int:
-    """A number that changes when these processes read or write files.
-
-    The kernel's plain counts of bytes will not do: they include sockets, on which Horovod never rests.
-    """
-    total = 0
-    for pid in pids:
-        total += sum(int(line.split()[1]) for line in _read(pid, "io").splitlines() if b"_bytes" in line)
-        with contextlib.suppress(OSError):
-            for entry in os.listdir(f"/proc/{pid}/fd"):
-                with contextlib.suppress(OSError, IndexError):
-                    if stat.S_ISREG(os.stat(f"/proc/{pid}/fd/{entry}").st_mode):
-                        total += int(_read(pid, f"fdinfo/{entry}").split()[1])
-    return total
 
 
 def kill(pids: Iterable[int], number: int = signal.SIGKILL) -> None:

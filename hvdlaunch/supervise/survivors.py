@@ -5,12 +5,12 @@ from collections.abc import Mapping
 
 from hvdlaunch.model.order import Work
 from hvdlaunch.model.settings.launch import LaunchSettings
+from hvdlaunch.node.activity import BUSY_CORES
 from hvdlaunch.util.hostlist import fold_numbers
 from hvdlaunch.util.units import time_in_words
 
 # A rank that waits in MPI or NCCL keeps a core busy too, so computing alone earns only this many graces.
 _COMPUTING_GRACES = 6
-_BUSY_SHARE = 0.25
 
 
 class Survivors:
@@ -34,7 +34,7 @@ class Survivors:
         for rank in work.keys() & before.keys():
             if work[rank].files != before[rank].files:
                 self._worked_at = now
-            if work[rank].cpu_seconds - before[rank].cpu_seconds > _BUSY_SHARE * (now - self._looked_at):
+            if work[rank].cpu_seconds - before[rank].cpu_seconds > BUSY_CORES * (now - self._looked_at):
                 self._computed_at = now
         self._work, self._looked_at = work, now
 

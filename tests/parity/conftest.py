@@ -1,7 +1,9 @@
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.conftest import OUTSIDE_SETTINGS
 from tests.parity.twins import Job, lines
 
 AT_ONCE = 6  # they mostly sleep, and this leaves room for the jobs that they queue
@@ -14,7 +16,13 @@ def jobs(request, new_cluster, stack, tmp_path_factory):
     All that the module's chosen tests need are run first, several at once.
     """
     started, root = {}, tmp_path_factory.mktemp("parity")
-    with new_cluster("q") as cluster, ThreadPoolExecutor(AT_ONCE) as pool:
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        new_cluster("q") as cluster,
+        ThreadPoolExecutor(AT_ONCE) as pool,
+    ):
+        for name in [name for name in os.environ if name.startswith(OUTSIDE_SETTINGS)]:
+            patch.delenv(name)
         for item in request.session.items:
             if item.module is request.module and "jobs" in item.fixturenames:
                 case, way = (item.callspec.params[name] for name in ("case", "way"))

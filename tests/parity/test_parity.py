@@ -81,7 +81,8 @@ CASES = (
     Case("trains_on.py", "trained", act=meddle(signal.SIGSTOP), name="agent stopped", core=("gloo",)),
     Case("trains_on.py", "trained", act=meddle(signal.SIGKILL, None), name="agents' step killed"),
     Case(
-        "saves_on_signal.py", "part 4", 75, SRUNS, act=warn_without_agent(signal.SIGSTOP), name="stopped, warned"
+        "saves_on_signal.py", "part 4", 75, SRUNS, act=warn_without_agent(signal.SIGSTOP),
+        name="agent stopped, warned",
     ),
     Case(
         "catches_signals.py", "got ['SIGUSR1']", act=warn_without_agent(signal.SIGKILL),
@@ -97,5 +98,4 @@ def test_same_as_the_bare_line(jobs, case, way):
     assert bare.status == case.status and bare.shows(case.shows), bare.said
     assert ours.seen() == bare.seen(), ours.said
     assert "Segmentation" not in ours.said
-    meddled = "agent" in case.name or "stopped" in case.name
-    assert ours.said.count("hvdlaunch's agent on") == meddled, ours.said
+    assert ours.said.count("hvdlaunch's agent on") == ("agent" in case.name), ours.said

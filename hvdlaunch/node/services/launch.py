@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from hvdlaunch.model.order import Meeting, Order, Work
-from hvdlaunch.node import processes
+from hvdlaunch.node import activity, processes
 from hvdlaunch.node.gate import Gate, Rank
 from hvdlaunch.node.gloo_address import find_cure, write_hosts_file
 from hvdlaunch.node.state import NodeState
@@ -99,7 +99,7 @@ def work(node: NodeState, request: dict[str, Any]) -> list[tuple[int, Work]]:
         if alive := process.alive():
             pids.update([process.pid, *processes.descendants(process.pid, table)])
         if pids:
-            found.append((rank, Work(alive, processes.file_activity(pids), processes.cpu_seconds(pids))))
+            found.append((rank, Work(alive, *activity.files_and_cpu(pids))))
     return found
 
 
