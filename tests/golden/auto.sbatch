@@ -7,6 +7,7 @@
 #SBATCH --gres=gpu:8
 #SBATCH --cpus-per-task=8
 #SBATCH --mem=0
+#SBATCH --open-mode=append
 
 # Communication settings. They come first, so that a module or a set-up line can change them.
 export OMPI_MCA_pml=ob1

@@ -6,6 +6,7 @@
 #SBATCH --ntasks-per-node=1
 #SBATCH --cpus-per-task=64
 #SBATCH --mem=0
+#SBATCH --open-mode=append
 
 # Communication settings. They come first, so that a module or a set-up line can change them.
 export OMPI_MCA_pml=ob1

@@ -8,6 +8,7 @@
 #SBATCH --cpus-per-task=12
 #SBATCH --mem=240G
 #SBATCH --time=01:30:00
+#SBATCH --open-mode=append
 
 # Communication settings. They come first, so that a module or a set-up line can change them.
 export NCCL_SOCKET_IFNAME=ib0
@@ -22,6 +23,12 @@ export HOROVOD_FUSION_THRESHOLD=134217728
 export HOROVOD_HIERARCHICAL_ALLREDUCE=0
 export OMP_NUM_THREADS=12
 export NCCL_DEBUG=WARN
+
+# HF_TOKEN looks like a secret, so it comes from the environment that sbatch is given.
+[ -n "${HF_TOKEN+set}" ] || {
+    echo 'hvdlaunch: error: HF_TOKEN is not set, and this script holds no secret' >&2
+    echo '  fix: export HF_TOKEN before sbatch, and let --export pass it on' >&2; exit 125; }
+{ given_HF_TOKEN="$HF_TOKEN"; } 2>/dev/null # or bash -x would print it
 
 # The training environment.
 # shellcheck disable=SC2317,SC2329
@@ -48,7 +55,7 @@ source '/opt/my env/bin/activate' || stop '/opt/my env is not a virtual environm
 ulimit -c 0
 } || stop 'set-up line 1 failed' 'correct --setup or setup'
 export DATA="/data/\$USER's"
-# HF_TOKEN looks like a secret, so it comes from the environment that sbatch is given.
+{ export HF_TOKEN="$given_HF_TOKEN"; } 2>/dev/null
 
 # `run` checks every node, fits this line and the settings above to what it finds there, and prints
 # the line that it starts. Whatever you edit by hand is kept. The text below it holds the settings

@@ -8,6 +8,7 @@
 #SBATCH --cpus-per-task=12
 #SBATCH --mem=0
 #SBATCH --exclusive
+#SBATCH --open-mode=append
 
 # Communication settings. They come first, so that a module or a set-up line can change them.
 export NCCL_SOCKET_IFNAME=ib0

@@ -8,6 +8,7 @@
 #SBATCH --cpus-per-task=12
 #SBATCH --mem=0
 #SBATCH --exclusive
+#SBATCH --open-mode=append
 
 # Communication settings. They come first, so that a module or a set-up line can change them.
 export NCCL_SOCKET_IFNAME=ib0
@@ -18,11 +19,20 @@ export PYTHONUNBUFFERED=1
 export OMP_NUM_THREADS=12
 export NCCL_DEBUG=WARN
 
+# A variable would beat nccl.conf, so ours give way to it.
+for pin in NCCL_SOCKET_IFNAME=ib0 NCCL_NET=IB NCCL_DEBUG=WARN; do
+    name=${pin%%=*}
+    if [ "${!name:-}" = "${pin#*=}" ] && grep -qs "^$name=" "${NCCL_CONF_FILE:-$HOME/.nccl.conf}" /etc/nccl.conf; then
+        unset "$name"
+    fi
+done
+
 # RDMA pins memory, and large jobs open many sockets.
 ulimit -Sl "$(ulimit -Hl)"
 ulimit -Sn "$(ulimit -Hn)"
 export SLURM_EXPORT_ENV=ALL
 
+scontrol show hostnames >/dev/null || exit 125 # or the line below would name no host
 srun --nodes=2 --ntasks=2 --ntasks-per-node=1 --cpus-per-task=96 --export=ALL \
     --kill-on-bad-exit=1 torchrun --nnodes=2 --nproc_per_node=8 --rdzv_backend=c10d \
     --rdzv_id="$SLURM_JOB_ID" \

@@ -3,10 +3,9 @@
 import re
 from collections.abc import Mapping, Sequence
 
-from hvdlaunch.backends.slurm import client
 from hvdlaunch.model.data import Data
 from hvdlaunch.util import hostlist
-from hvdlaunch.util.errors import HvdlaunchError, LaunchError
+from hvdlaunch.util.errors import LaunchError
 
 # srun reads these as options. They describe the job's ranks, or an enclosing step, not a step of ours.
 _STEP_OPTIONS = re.compile(
@@ -114,14 +113,3 @@ def pmi_plugins(env: Mapping[str, str]) -> list[str]:
         raise LaunchError(f"srun --mpi=list failed: {error}", "load your site's Slurm module") from None
     # Before 22.05 each name follows `srun: ` on standard error. Lines about a plugin that fails are skipped.
     return re.findall(r"^(?:srun: )?\s*(pmi\w+|cray_shasta)\s*$", listed.stdout + listed.stderr, re.MULTILINE)
-
-
-def signals_descendants() -> bool:
-    """Whether a signal to a step reaches every process in it. With cgroups, only its tasks get it."""
-    pattern = r"^ProctrackType\s*=\s*proctrack/linuxproc"
-    try:
-        return bool(
-            re.search(pattern, client.call("scontrol", "show", "config", timeout=5).out, re.MULTILINE)
-        )
-    except HvdlaunchError:
-        return False

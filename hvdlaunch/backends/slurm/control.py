@@ -76,6 +76,15 @@ def identity(cluster: str | None = None, timeout: float = QUERY_SECONDS) -> Clus
     return Cluster(config["ClusterName"], f"{host}:{config.get('StateSaveLocation', '')}")
 
 
+def default_mpi() -> str:
+    return _config().get("MpiDefault", "none")
+
+
+def signals_descendants() -> bool:
+    """Whether a signal to a step reaches every process in it. With cgroups, only its tasks get it."""
+    return _config().get("ProctrackType") == "proctrack/linuxproc"
+
+
 def is_down() -> bool:
     """Only on Slurm's own word. A failed authentication also reads as DOWN, and no waiting cures that."""
     try:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import msgspec
 
 from hvdlaunch.backends.schedulers import find_scheduler
-from hvdlaunch.backends.slurm import allocation
+from hvdlaunch.backends.slurm import allocation, control
 from hvdlaunch.checks.subject import Subject
 from hvdlaunch.model.container import OpenContainer
 from hvdlaunch.model.facts import NodeFacts, ProbeRequest
@@ -239,4 +239,4 @@ class Session:
 def _daemons_echo_signals() -> bool:
     """Whether Open MPI's daemons would repeat Slurm's signals here, and this `env` can stop that."""
     blocks = ["env", "--block-signal=USR1", "true"]
-    return allocation.signals_descendants() and not subprocess.run(blocks, capture_output=True).returncode
+    return control.signals_descendants() and not subprocess.run(blocks, capture_output=True).returncode

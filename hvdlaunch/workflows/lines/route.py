@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
-from hvdlaunch.backends.slurm import client
+from hvdlaunch.backends.slurm import control
 from hvdlaunch.launchers.lines.line import Line
 from hvdlaunch.model.route import Route
 from hvdlaunch.model.software import Mpi
@@ -157,10 +157,7 @@ def _given_plugin(line: Line, env: Mapping[str, str]) -> str | None:
     return line.value("mpi") or env.get("SLURM_MPI_TYPE")
 
 
-@functools.cache
-def _default_plugin() -> str:
-    match = re.search(r"^MpiDefault\s*=\s*(\w+)", client.call("scontrol", "show", "config").out, re.MULTILINE)
-    return match[1] if match else "none"
+_default_plugin = functools.cache(control.default_mpi)
 
 
 def _family(plugin: str) -> str:
