@@ -70,7 +70,9 @@ def test_an_exclude_list_in_one_nodes_site_file(cluster, python, home):
 
 
 @pytest.mark.parametrize(
-    ("option", "interface"), [((), "mgmt0"), slow(("--interface", "fab0"), "fab0")], ids=["kept", "option"]
+    ("option", "interface"),
+    [slow((), "mgmt0"), slow(("--interface", "fab0"), "fab0")],
+    ids=["kept", "option"],
 )
 def test_only_an_option_beats_the_interface_that_a_file_names(cluster, python, home, option, interface):
     home("btl_tcp_if_include = 10.77.0.0/24\noob_tcp_if_include = mgmt0\n")
@@ -87,7 +89,8 @@ def test_files_that_clash_stop_the_job_and_are_named(cluster, python, home):
     assert not records("out")
 
 
-@pytest.mark.parametrize("mpi", ["openmpi", slow("openmpi5")])
+@full
+@pytest.mark.parametrize("mpi", ["openmpi", "openmpi5"])
 def test_variables_that_only_exclude_still_end_on_the_fabric(cluster, stack, home, mpi):
     env = dict.fromkeys(
         ("OMPI_MCA_btl_tcp_if_exclude", "OMPI_MCA_oob_tcp_if_exclude", "PRTE_MCA_prte_if_exclude"),
@@ -165,7 +168,7 @@ srun torchrun --nnodes 2 --nproc_per_node 1 --rdzv_backend c10d --rdzv_id 7 \\
 @pytest.mark.parametrize(
     ("mpi", "text", "options", "interface"),
     [
-        ("openmpi", EXCLUDES, ("--interface", "fab0"), "fab0"),
+        slow("openmpi", EXCLUDES, ("--interface", "fab0"), "fab0"),
         slow("openmpi5", EXCLUDES, ("--interface", "fab0"), "fab0"),
         slow("openmpi", "btl_tcp_if_include = fab0\n", (), "fab0"),
         slow("openmpi", "btl_tcp_if_include = mgmt0\n", ("--profile", "./site.yaml"), "mgmt0"),
@@ -211,7 +214,10 @@ def test_a_binding_policy_in_a_file_is_left_to_open_mpi(cluster, home):
 
 @pytest.mark.parametrize("given", ["option", slow("shell"), slow("line")])
 def test_torchruns_ranks_get_the_users_thread_count(cluster, python, given):
-    report, env = program(REPORT), {"PATH": f"{python.parent}:{os.environ['PATH']}"}
+    report = program(
+        "import os\nopen('threads' + os.environ['RANK'], 'w').write(os.environ['OMP_NUM_THREADS'])\n"
+    )
+    env = {"PATH": f"{python.parent}:{os.environ['PATH']}"}
     command = ("-n", 2, "--launcher", "torchrun", "python", report)
     if given == "line":
         command = ("--", "torchrun", "--standalone", "--nproc_per_node", 2, report)
@@ -220,7 +226,7 @@ def test_torchruns_ranks_get_the_users_thread_count(cluster, python, given):
     else:
         command = ("--env", "OMP_NUM_THREADS=3", *command)
     cluster.on("node1", HVDLAUNCH, "run", *command, env=env, check=True)
-    assert [each["env"]["OMP_NUM_THREADS"] for each in reports()] == ["3", "3"]
+    assert [path.read_text() for path in Path().glob("threads*")] == ["3", "3"]
 
 
 @pytest.mark.parametrize("means", ["namespace", slow("auto")])
