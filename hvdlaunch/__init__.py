@@ -1,6 +1,6 @@
 """Launch Horovod on Slurm on the fast path, or stop in seconds and say why."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "HvdlaunchError", "InputError", "Job", "LaunchError", "Plan", "Status", "find_job", "plan", "prune",

@@ -1,5 +1,5 @@
 # Untried: this recipe has not been run under Spack.
-# `spack repo add packaging/spack`, then in the clone: `spack dev-build hvdlaunch@0.1.0`.
+# `spack repo add packaging/spack`, then in the clone: `spack dev-build hvdlaunch@0.2.0`.
 
 from spack.package import Executable, Package, depends_on, join_path, version
 
@@ -13,7 +13,7 @@ class Hvdlaunch(Package):
 
     has_code = False  # there is no release to download: dev-build takes the clone
 
-    version("0.1.0")
+    version("0.2.0")
 
     depends_on("python@3.10:+ssl+zlib", type=("build", "link"))
 
