@@ -5,23 +5,17 @@ import os
 import signal
 from collections.abc import Iterable
 
+from hvdlaunch.node.activity import read
+
 _SHELLS = (b"sh", b"bash", b"dash", b"zsh", b"ksh", b"tcsh", b"csh")
 # A job or step that a rank started is not ours to signal.
 _SLURM_CLIENTS = ("srun", "salloc", "sbatch")
 _GROUP, _SESSION = 2, 3  # among the fields of stat
 
 
-def _read(pid: int, name: str) -> bytes:
-    try:
-        with open(f"/proc/{pid}/{name}", "rb") as file:
-            return file.read()
-    except OSError:
-        return b""
-
-
 def _stat(pid: int) -> list[bytes]:
     """The fields after the name, from the state on."""
-    return _read(pid, "stat").rpartition(b")")[2].split()
+    return read(f"{pid}/stat").rpartition(b")")[2].split()
 
 
 def _own_pids() -> list[int]:
@@ -56,7 +50,7 @@ def descendants(pid: int, table: dict[int, list[int]] | None = None) -> list[int
 
 
 def name(pid: int) -> str:
-    return _read(pid, "comm").decode(errors="replace").strip()
+    return read(f"{pid}/comm").decode(errors="replace").strip()
 
 
 def group_of(pid: int) -> int:
@@ -78,13 +72,13 @@ def is_slurm_client(pid: int) -> bool:
 
 
 def _in_mask(pid: int, mask: bytes, number: int) -> bool:
-    bits = _read(pid, "status").partition(mask)[2].split()[:1]
+    bits = read(f"{pid}/status").partition(mask)[2].split()[:1]
     return bool(bits and int(bits[0], 16) >> (number - 1) & 1)
 
 
 def receivers(pid: int, number: int, table: dict[int, list[int]], only_if_handled: bool) -> list[int]:
     """Who should get a rank's signal: the first process that handles it, looking through wrapper shells."""
-    is_shell = os.path.basename(_read(pid, "cmdline").partition(b"\0")[0]) in _SHELLS
+    is_shell = os.path.basename(read(f"{pid}/cmdline").partition(b"\0")[0]) in _SHELLS
     # With a trap on EXIT, bash catches every deadly signal, only to die of it.
     handled = _in_mask(pid, b"SigCgt:", number) and not (
         is_shell and _in_mask(pid, b"SigCgt:", signal.SIGSYS)
