@@ -26,6 +26,7 @@ FOUR = Mpi("openmpi", "4.1.6", ucx=True)
 LAYOUT = Layout(("a", "b"), (1, 1))
 INCLUDE, EXCLUDE = "OMPI_MCA_btl_tcp_if_include", "OMPI_MCA_btl_tcp_if_exclude"
 NCCL, PML, BTL = "NCCL_SOCKET_IFNAME", "OMPI_MCA_pml", "OMPI_MCA_btl"
+DEBIANS = {"/etc/openmpi/openmpi-mca-params.conf": {PML: "^ucx", "OMPI_MCA_osc": "^ucx,pt2pt"}}
 
 
 def node(name, conf=None, rdma=False, names=("eth0", "ib0"), prrte=None):
@@ -156,6 +157,7 @@ def test_what_the_user_excludes_for_one_library_is_not_chosen():
         ({"env": {"OMPI_MCA_mtl": "ofi"}}, {PML: None, BTL: None}),
         ({"rdma": True}, {PML: "ucx", "NCCL_NET": "IB", "NCCL_DEBUG": "WARN"}),
         ({"rdma": True, "file": {PML: "^ucx"}}, {PML: None, "HOROVOD_HIERARCHICAL_ALLREDUCE": "0"}),
+        ({"rdma": True, "nodes": [node(name, DEBIANS, rdma=True) for name in "ab"]}, {PML: "ucx"}),
         ({"rdma": True, "env": {"NCCL_IB_DISABLE": "1"}}, {"NCCL_NET": None}),
         ({"rdma": True, "file": {"NCCL_NET_PLUGIN": "sharp"}}, {"NCCL_NET": None}),
         ({"rdma": True, "image": {"NCCL_DEBUG": "INFO"}}, {"NCCL_DEBUG": "INFO"}),
