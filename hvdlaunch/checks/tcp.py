@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Iterator
 
+from msgspec.structs import replace
+
 from hvdlaunch.checks.grouping import Case, fold_cases, group_lines, group_nodes, odd_nodes
 from hvdlaunch.checks.subject import Subject
 from hvdlaunch.model.facts import Interface, NodeFacts
@@ -26,6 +28,14 @@ _CLASH = Finding(
     "remove one of the two lines",
     kind="wrong-interface",
 )
+_NO_NETWORK = Finding(
+    "mpi-files",
+    "FAIL",
+    "Open MPI's list of transports has none that leaves the node",
+    "add tcp to it, or leave the list out",
+    kind="wrong-interface",
+)
+_WITHIN_A_NODE = {"self", "vader", "sm", "smcuda"}
 _SLOW = Finding(
     "interface-rate",
     "WARN",
@@ -90,10 +100,17 @@ def check_rate(subject: Subject) -> Iterable[Finding]:
 
 
 def check_mpi_files(subject: Subject) -> Iterable[Finding]:
-    """Open MPI's files leave it TCP. No variable can mend a clash between two of them."""
+    """Open MPI's parameters leave it TCP. No variable can mend a clash between two of them."""
     if len(subject.nodes) < 2 or not subject.route or subject.route.controller != "mpi":
         return ()
-    cases = []
+    cases, btl = [], subject.env.get("OMPI_MCA_btl", "")
+    if set(btl.split(",")) <= _WITHIN_A_NODE and subject.route.mpi and subject.route.mpi.flavour == "openmpi":
+        pml = subject.env.get("OMPI_MCA_pml")
+        has_other_way = "OMPI_MCA_mtl" in subject.env or any(node.hardware.ports for node in subject.nodes)
+        if pml == "ob1" or not (pml or has_other_way):
+            # Left to itself, Open MPI may find a fabric that we do not know.
+            finding = replace(_NO_NETWORK, level="FAIL" if pml else "WARN")
+            cases += [Case(finding, node.name, f"btl is {btl}") for node in subject.nodes]
     for node in subject.nodes if subject.env.get("OMPI_MCA_pml") == "ob1" else ():
         where = {
             name: path for path, each in node.software.conf.items() for name in MPI.names if name in each

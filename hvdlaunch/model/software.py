@@ -39,6 +39,7 @@ class ProgramFacts(Data):
     uses_ddp: bool = False
     uses_trainer: bool = False  # Lightning, the transformers Trainer or accelerate
     reads_rank: bool = False  # it names a launcher's rank variable, such as SLURM_PROCID
+    mpi_lists: tuple[str, ...] = ()  # Open MPI's lists of interfaces that its modules name, and so may set
     problem: str | None = None  # why it cannot be read or started
     syntax_error: str | None = None
     frameworks: tuple[str, ...] = ()  # those whose Horovod extension it imports unconditionally

@@ -25,12 +25,17 @@ _TRAINERS = {
     "accelerate": ("Accelerator", "PartialState"),
 }
 _RANK_VARIABLES = ("SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
+_MPI_LISTS = ("btl_tcp_if_include", "btl_tcp_if_exclude")
 _EXTENSIONS = {"torch": "torch", "tensorflow": "tensorflow", "keras": "tensorflow", "mxnet": "mxnet"}
 
 
+def _without_comments(text: str) -> str:
+    return "\n".join(line for line in text.splitlines() if not line.lstrip().startswith("#"))
+
+
 def _changes_imports(text: str) -> bool:
-    code = "\n".join(line for line in text.splitlines() if not line.lstrip().startswith("#"))
-    return any(trick in code.replace("pipe", "") for trick in _PATH_TRICKS)
+    code = _without_comments(text).replace("pipe", "")
+    return any(trick in code for trick in _PATH_TRICKS)
 
 
 def _is_main_guard(node: _ast.AST, lines: "list[str]") -> bool:
@@ -58,6 +63,7 @@ class Imports:
         self.uses_ddp = False
         self.uses_trainer = False
         self.reads_rank = False
+        self.mpi_lists: "set[str]" = set()
         self.complete = True
         self.path_changed = False
         self.syntax_error: "str | None" = None
@@ -77,6 +83,7 @@ class Imports:
         tree, text = parsed
         self.uses_ddp |= any(sign in text for sign in _DDP_SIGNS)
         self.reads_rank |= any(name in text for name in _RANK_VARIABLES)
+        self.mpi_lists.update(name for name in _MPI_LISTS if name in text and name in _without_comments(text))
         self.hints_at_horovod |= '"horovod' in text or "'horovod" in text
         tricky = _changes_imports(text)
         self._visit(tree.body, path, text.split("\n"), sure, main, tricky)
@@ -169,6 +176,7 @@ class Imports:
             "uses_ddp": self.uses_ddp,
             "uses_trainer": self.uses_trainer,
             "reads_rank": self.reads_rank,
+            "mpi_lists": sorted(self.mpi_lists),
             "frameworks": sorted({_EXTENSIONS[p[1]] for p in parts if p[1:] and p[1] in _EXTENSIONS}),
             "missing_modules": self.missing,
             "syntax_error": self.syntax_error,

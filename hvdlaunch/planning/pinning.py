@@ -8,7 +8,8 @@ from hvdlaunch.model.route import Route
 from hvdlaunch.model.settings import Settings
 from hvdlaunch.planning.variables import Pin
 
-THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "TF_NUM_INTRAOP_THREADS")
+# MKL and OpenBLAS follow the first. Their own variables would beat a program that sets it for itself.
+THREAD_VARIABLES = ("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS")
 
 
 class Network(NamedTuple):

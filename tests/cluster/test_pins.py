@@ -247,3 +247,22 @@ def test_ssh_works_in_an_ordinary_users_gloo_rank(cluster, python, means):
     assert log.count("port 2299") == 2, log
     assert ("owner 0" in log) == (means == "auto")  # which needs no user namespace
     assert_one_job(records(folder / "out"), [1, 1], "gloo")
+
+
+def test_what_a_program_sets_for_itself_stands(cluster, python):
+    Path("settings.py").write_text(
+        "import os\nos.environ['OMPI_MCA_btl_tcp_if_exclude'] = 'lo,docker0,mgmt0'\n"
+        "os.environ['OMP_NUM_THREADS'] = '1'\n"
+    )
+    Path("train.py").write_text(
+        "import settings, torch, horovod.torch as hvd\nhvd.init()\n"
+        "print('sum', hvd.allreduce(torch.ones(1), op=hvd.Sum).item(), 'threads', torch.get_num_threads())\n"
+    )
+    done = cluster.submit("-N", 2, "--ntasks-per-node", 1, "--python", python, "train.py")
+    assert done.log.count("sum 2.0 threads 1") == 2, done.log
+
+
+def test_transports_that_never_leave_the_node_are_refused(cluster, python):
+    local = ("--env", "OMPI_MCA_btl=self,vader", "--env", "OMPI_MCA_pml=ob1")
+    done = cluster.submit("-N", 2, "--ntasks-per-node", 1, "--python", python, *local, WITNESS, "out")
+    assert done.returncode == 125 and "none that leaves the node" in done.log, done.log

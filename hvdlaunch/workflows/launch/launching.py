@@ -129,7 +129,9 @@ def job_variables(
     settled = settle_beside(pins, spec, env, theirs)
     settled.forced.update(given)
     site = Site(nodes, session.interface or "", network.rdma, _daemons_can_follow(session, layout))
-    unseen = route.starts_mpi and may_exclude_unseen((*typed, *session.program.argv))
+    unseen = route.starts_mpi and may_exclude_unseen(
+        (*typed, *session.program.argv, *nodes[0].software.program.mpi_lists)
+    )
     fit_interface(settled, pins, spec, route, site, presets, unseen)
     harmful = variables.harmful(theirs | settled.forced, network.rdma, len(nodes), route.launcher == "mpirun")
     return settled._replace(
