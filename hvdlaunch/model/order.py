@@ -36,6 +36,7 @@ class Work(Data):
     alive: bool  # the rank itself
     files: int
     cpu_seconds: float
+    waits: bool = False  # in a call of Horovod, which keeps a core busy
 
 
 class Failure(Data):

@@ -14,7 +14,10 @@ from hvdlaunch.util.own_install import payload_text
 
 T = TypeVar("T")
 
-_HOOK = "exec(compile(__import__('os').environ.pop('HVDLAUNCH_HOOK'), '<hvdlaunch>', 'exec'), {})"
+# A program that starts itself again from /proc's copy of its command line runs without the hook.
+_PLAINLY = "import os, sys; os.execv(sys.executable, [sys.executable, *sys.argv[1:]])"
+_SOURCE = f"__import__('os').environ.pop('HVDLAUNCH_HOOK', {_PLAINLY!r})"
+_HOOK = f"exec(compile({_SOURCE}, '<hvdlaunch>', 'exec'), {{}})"
 # prctl(PR_SET_PTRACER): Yama then lets the agent's py-spy read this rank. It lasts through exec, not fork.
 _ALLOW_READING = "libc.prctl(0x59616D61, ctypes.c_ulong({}), 0, 0, 0)"
 

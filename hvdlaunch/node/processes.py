@@ -76,13 +76,19 @@ def _in_mask(pid: int, mask: bytes, number: int) -> bool:
     return bool(bits and int(bits[0], 16) >> (number - 1) & 1)
 
 
+def _takes(pid: int, number: int, is_shell: bool) -> bool:
+    """By a handler, or by sigwait or a signalfd, for which the signal is blocked."""
+    if is_shell:  # with a trap on EXIT, bash catches every deadly signal, only to die of it
+        return _in_mask(pid, b"SigCgt:", number) and not _in_mask(pid, b"SigCgt:", signal.SIGSYS)
+    # While it starts a thread or a child, a process blocks every signal for a moment.
+    blocked = _in_mask(pid, b"SigBlk:", number) and not _in_mask(pid, b"SigBlk:", signal.SIGSYS)
+    return blocked or _in_mask(pid, b"SigCgt:", number) or b"sigtimedwait" in read(f"{pid}/wchan")
+
+
 def receivers(pid: int, number: int, table: dict[int, list[int]], only_if_handled: bool) -> list[int]:
     """Who should get a rank's signal: the first process that handles it, looking through wrapper shells."""
     is_shell = os.path.basename(read(f"{pid}/cmdline").partition(b"\0")[0]) in _SHELLS
-    # With a trap on EXIT, bash catches every deadly signal, only to die of it.
-    handled = _in_mask(pid, b"SigCgt:", number) and not (
-        is_shell and _in_mask(pid, b"SigCgt:", signal.SIGSYS)
-    )
+    handled = _takes(pid, number, is_shell)
     if handled and not is_shell:
         return [pid]
     session = _stat(pid)[_SESSION : _SESSION + 1]

@@ -36,6 +36,8 @@ def write_whole_lines() -> None:
 
 def start() -> None:
     main = sys.modules["__main__"].__dict__
+    if hasattr(sys, "orig_argv"):  # a program may start itself again with it
+        del sys.orig_argv[-len(sys.argv) - 1 : -len(sys.argv) + 1]
     from_folder = sys.path[:1] == [""]  # not under -I or -P
     if sys.argv[1] == "-m":
         import runpy
@@ -61,6 +63,18 @@ def start() -> None:
     exec(compile(source, path, "exec", dont_inherit=True), main)
 
 
+def status_of(leaving: SystemExit) -> int:
+    return leaving.code & 255 if isinstance(leaving.code, int) else int(leaving.code is not None)
+
+
+def only_followed(error: BaseException) -> bool:
+    """Whether it fails because another rank has. Tensors that do not match are an error of every rank."""
+    if type(error).__name__ == "HorovodInternalError":
+        return "Mismatched" not in str(error)
+    text = " ".join(part for part in error.args if isinstance(part, str))
+    return any(words in text for words in FOLLOWED)
+
+
 def run(gate: str, rank: int, whole_lines: bool) -> None:
     if whole_lines:
         write_whole_lines()
@@ -77,9 +91,7 @@ def run(gate: str, rank: int, whole_lines: bool) -> None:
     try:
         start()
     except SystemExit as leaving:
-        report(
-            "leaving", leaving.code & 255 if isinstance(leaving.code, int) else int(leaving.code is not None)
-        )
+        report("leaving", status_of(leaving))
         raise
     except BaseException as error:
         frames = error.__traceback__
@@ -87,11 +99,19 @@ def run(gate: str, rank: int, whole_lines: bool) -> None:
             frames = frames.tb_next
         sys.last_type, sys.last_value, sys.last_traceback = type(error), error, frames
         name, status = type(error).__name__, 130 if isinstance(error, KeyboardInterrupt) else 1
-        text = " ".join(part for part in error.args if isinstance(part, str))
-        secondary = name == "HorovodInternalError" or any(words in text for words in FOLLOWED)
-        report("leaving", status, name, secondary)
+        secondary = only_followed(error)
+        report("leaving")  # with what status, the program's own excepthook may yet decide
         if secondary:  # the cause's traceback goes first, and is not cut up by ours
             __import__("time").sleep(0.5)
-        sys.excepthook(type(error), error.with_traceback(frames), frames)
+        try:
+            sys.excepthook(type(error), error.with_traceback(frames), frames)
+        except SystemExit as leaving:
+            report("leaving", status_of(leaving), name, secondary)
+            raise
+        except BaseException:
+            report("leaving", status, name, secondary)
+            sys.excepthook = sys.__excepthook__
+            raise
+        report("leaving", status, name, secondary)
         sys.exit(status)
     report("leaving")

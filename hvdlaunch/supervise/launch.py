@@ -185,14 +185,15 @@ class Launch:
         answers = self.reach("launch.work")
         work = {rank: msgspec.convert(each, Work) for listed in answers.values() for rank, each in listed}
         unseen = {rank for rank, node in self.nodes.items() if node not in answers}
-        if not self.survivors.failed_at:
-            # The report may be of a step that a rank started.
-            gone = self.nodes.keys() - unseen - {rank for rank, each in work.items() if each.alive}
-            of_node = self.order.route.launcher == "torchrun"
-            if not any(gone if of_node else each.rank in gone for each in self._verdict.exits):
-                self._verdict.exits.clear()
-                return
-            self.survivors.failed()
+        gone = self.nodes.keys() - unseen - {rank for rank, each in work.items() if each.alive}
+        # srun's report may be of a step that a rank started, and an exit handler may have changed a status.
+        of_node = self.order.route.launcher == "torchrun"
+        has_exited = any(gone if of_node else each.rank in gone for each in self._verdict.exits)
+        if not (has_exited or any(self._statuses) or {each.rank for each in self._verdict.reported} - gone):
+            self._verdict.exits.clear()
+            self.survivors.failed_at = None
+            return
+        self.survivors.failed()
         if reason := self.survivors.why_end(work, unseen):
             remark(f"ending the job: {reason}")
             self._end(signal.SIGTERM)
@@ -233,7 +234,7 @@ class Launch:
         if self._steps:
             return
         if self.started_at is not None:  # torchrun has started its ranks again, so the failure is mended
-            self.survivors = Survivors(self.order.settings.launch)
+            self.survivors, self._verdict = Survivors(self.order.settings.launch), Verdict()
             self._processes[rank], self.nodes[rank] = event["process"], node
             return
         if not self._size:

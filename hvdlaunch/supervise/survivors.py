@@ -9,7 +9,7 @@ from hvdlaunch.node.activity import BUSY_CORES
 from hvdlaunch.util.hostlist import fold_numbers
 from hvdlaunch.util.units import time_in_words
 
-# A rank that waits in MPI or NCCL keeps a core busy too, so computing alone earns only this many graces.
+# A wait in MPI or NCCL keeps a core busy too, so computing earns only this many graces.
 _COMPUTING_GRACES = 6
 
 
@@ -34,7 +34,8 @@ class Survivors:
         for rank in work.keys() & before.keys():
             if work[rank].files != before[rank].files:
                 self._worked_at = now
-            if work[rank].cpu_seconds - before[rank].cpu_seconds > BUSY_CORES * (now - self._looked_at):
+            spent = work[rank].cpu_seconds - before[rank].cpu_seconds
+            if spent > BUSY_CORES * (now - self._looked_at) and not work[rank].waits:
                 self._computed_at = now
         self._work, self._looked_at = work, now
 

@@ -1,5 +1,6 @@
 """Where docs/differences.md says that hvdlaunch does better than the bare line."""
 
+import re
 import signal
 
 import pytest
@@ -94,3 +95,11 @@ def test_a_node_with_a_stopped_agent_is_still_torn_down(jobs, case, way):
 @each_way(Case("prints_for_ever.py", "step 1", ways=("srun", "gloo"), shell="{} | head -n 2"))
 def test_a_reader_that_leaves_does_not_hold_the_job(jobs, case, way):
     assert jobs(case, way).out == jobs(case, way, bare=True).out == b"step 0\nstep 1\n"
+
+
+@each_way(Case("horovod_loses_rank.py", "", ways=("srun", "gloo")))
+def test_a_rank_that_waits_in_horovod_for_a_failed_one_is_not_at_work(jobs, case, way):
+    job = jobs(case, way)
+    idled = re.search(r"anything for (\d+) seconds", job.said)  # one that computes would get a minute
+    assert job.status == 1 and "no data on this node" in job.said, job.said
+    assert int(idled[1]) < 60 if idled else way == "gloo", job.said  # Gloo may give up by itself

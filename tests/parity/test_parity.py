@@ -42,6 +42,8 @@ CASES = (
     Case("exit_status.py raw", "leaving", 9),
     Case("exit_status.py killed", "leaving", 137),
     Case("own_excepthook.py", "tracked KeyError('label') in <module>", 1),
+    Case("stops_early.py", "part 1"),
+    Case("takes_failure_back.py", "part 1"),
     Case("unclosed_file.py", "loss 0.1"),
     Case("save_in_thread.py 75", SAVED, 75, wrapper="wrapper.sh", name="save behind a wrapper"),
     Case("horovod_saves.py", "sum [4, 6] of 2", 75),
@@ -61,7 +63,7 @@ CASES = (
     Case("closes_streams.py", "part 3"),
     Case("redirects_output.py", "step 1"),
     Case("churns_garbage.py", "trained", options=BUSIEST, core=("srun",)),
-    Case("restarts_itself.py 'a b'", "again with ['a b']"),
+    *(Case(f"restarts_itself.py {line} 'a b'", "'a b']") for line in ("argv", "orig_argv", "proc")),
     Case("looks_at_itself.py --lr 1", "threads 1", core=("srun line",)),
     Case("uses_alarms.py", "timed out"),
     Case("waits_for_any_child.py", "no children"),
@@ -74,6 +76,7 @@ CASES = (
     Case("reads_input.py", r"read 'lr: 0.1\n'", shell="echo 'lr: 0.1' | {}"),
     # Signals
     Case("catches_signals.py", "rank 1: got ['SIGUSR1']", act=warn, core=("mpirun",)),
+    Case("waits_for_signal.py", "rank 1: got SIGUSR1", act=warn),
     Case("saves_on_signal.py", "part 4", 75, act=warn),
     # Our own failures
     Case("trains_on.py", "trained", act=meddle(signal.SIGKILL), name="agent killed"),

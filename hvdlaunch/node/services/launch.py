@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from hvdlaunch.model.order import Meeting, Order, Work
+from hvdlaunch.model.sighting import Wait
 from hvdlaunch.node import activity, processes
 from hvdlaunch.node.gate import Gate, Rank
 from hvdlaunch.node.gloo_address import find_cure, write_hosts_file
@@ -94,12 +95,14 @@ def kill(node: NodeState, request: dict[str, Any]) -> list[str]:
 
 def work(node: NodeState, request: dict[str, Any]) -> list[tuple[int, Work]]:
     groups, table, found = processes.groups(), processes.children_table(), []
+    notes = node.kept.get(f"notes {request['launch']}", {})
     for rank, process in _ranks(node, request).items():
         pids = set(groups.get(process.group, ()))
         if alive := process.alive():
             pids.update([process.pid, *processes.descendants(process.pid, table)])
         if pids:
-            found.append((rank, Work(alive, *activity.files_and_cpu(pids))))
+            waits = rank in notes and notes[rank].read().wait in (Wait.INIT, Wait.COLLECTIVE, Wait.JOIN)
+            found.append((rank, Work(alive, *activity.files_and_cpu(pids), waits)))
     return found
 
 
