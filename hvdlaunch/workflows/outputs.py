@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from hvdlaunch.backends.slurm.sbatch import asked
@@ -13,7 +14,14 @@ from hvdlaunch.util.files import Kind, check_replaceable
 _NEVER_A_LOG = (
     ".py", ".sh", ".sbatch", ".slurm", ".ipynb", ".yaml", ".yml", ".toml", ".lock",
     ".pt", ".pth", ".ckpt", ".safetensors", ".h5", ".npy", ".npz", ".parquet", ".sif", ".sqsh",
+    ".bash", ".zsh", ".pl", ".jl", ".c", ".cc", ".cpp", ".cu", ".h", ".so", ".mk", ".md", ".rst", ".tex",
+    ".cfg", ".conf", ".ini", ".env", ".bin", ".onnx", ".gguf", ".keras", ".pb", ".pkl", ".pickle", ".joblib",
+    ".hdf5", ".nc", ".mat", ".arrow", ".feather", ".tfrecord", ".tfrecords", ".db", ".sqlite", ".xlsx",
+    ".tar", ".gz", ".tgz", ".bz2", ".xz", ".zst", ".zip", ".pdf", ".png", ".jpg", ".jpeg", ".wav", ".mp4",
+    "makefile", "dockerfile", "snakefile", "readme", "license", ".bashrc", ".bash_profile", ".gitignore",
 )  # fmt: skip
+_DATA = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".xml")
+_SAYS_LOG = re.compile(r"(?<![a-z])(logs?|stdout|stderr)(?![a-z])|\.(out|err|txt|[oe][0-9]*)$")
 
 
 def check_horovods_files(horovod: HorovodSettings) -> None:
@@ -28,9 +36,20 @@ def check_horovods_files(horovod: HorovodSettings) -> None:
 def check_logs(plan: Plan) -> None:
     for option in ("output", "error"):
         if name := asked(plan, option):
-            _check_log(Path(asked(plan, "chdir") or "", name), plan.command[0])
+            _check_log(Path(asked(plan, "chdir") or "", name), plan.command)
 
 
-def _check_log(path: Path, program: str) -> None:
-    is_other = path.suffix.lower() in _NEVER_A_LOG or os.path.realpath(path) == os.path.realpath(program)
-    check_replaceable(path, Kind("a log", lambda start: not is_other and not start.startswith(b"#!/")))
+def _check_log(path: Path, command: Sequence[str]) -> None:
+    name, target = path.name.lower(), os.path.realpath(path)
+    ending, says_log = path.suffix.lower() or name, bool(_SAYS_LOG.search(name))
+
+    def may_be_log(start: bytes) -> bool:
+        if ending in _NEVER_A_LOG or target == os.path.realpath(command[0]):
+            return False
+        if says_log:
+            return True
+        # After `cat "$0"` a log starts as a script does, but nobody runs it.
+        is_run = os.access(path, os.X_OK) or target in map(os.path.realpath, command)
+        return ending not in _DATA and not (is_run and start.startswith((b"#!", b"\x7fELF")))
+
+    check_replaceable(path, Kind("a log", may_be_log))

@@ -52,6 +52,10 @@ def grant(path, name):
         ((*SUBMIT, "-o", "train.py", "train.py"), "train.py", PROGRAM),
         ((*SUBMIT, "-e", "model.pt", "train.py"), "model.pt", "weights"),
         ((*SUBMIT, "--sbatch=--output=job", "job"), "job", SCRIPT),
+        ((*SUBMIT, "-o", "train.csv", "train.py"), "train.csv", "label,text\n"),
+        ((*SUBMIT, "-o", "dialog.jsonl", "train.py"), "dialog.jsonl", "{}\n"),
+        ((*SUBMIT, "-e", "Makefile", "train.py"), "Makefile", "all:\n"),
+        ((*SUBMIT, "-o", "job", "bash", "job"), "job", SCRIPT),
         ((*SUBMIT, "--timeline", "config.json", "train.py"), "config.json", '[{"lr": 3}]'),
         (("run", "--set", "horovod.autotune_log=data.csv", "train.py"), "data.csv", "label,text\n"),
     ],
@@ -76,6 +80,20 @@ def test_a_file_of_the_same_kind_is_replaced(cli):
         )
         cli("diagnose", "job.log", "--bundle", "help.tar.gz", check=True)
         assert figure in Path("report.csv").read_text() and f">{figure}" in Path("page").read_text()
+
+
+@pytest.mark.parametrize("name", ["run.log", "job.sh.out", "notes.txt", "output", "run.1", "train_log.jsonl"])
+def test_a_log_that_starts_with_its_script_is_replaced(cli, name):
+    write("job.sbatch", SCRIPT)
+    write(name, f"{SCRIPT}step 1\n")
+    assert name in cli(*SUBMIT, "-o", name, "job.sbatch", check=True).stdout
+
+
+def test_another_program_is_no_log_unless_it_is_named_like_one(cli):
+    write("train.py", PROGRAM)
+    for name, status in (("prepare", 2), ("run.log", 0)):
+        write(name, SCRIPT).chmod(0o755)
+        assert cli(*SUBMIT, "-o", name, "train.py").returncode == status
 
 
 def test_a_report_on_standard_output_joins_what_is_there():
