@@ -34,12 +34,32 @@ _SWITCHES = ("0", "1", "true", "false", "yes", "no", "on", "off", "none", "null"
 _NAME = r"(?=[\w-]{0,60}?(?i:token|secret|pass|pw|key|cred|auth|jwt|pat|webhook|cookie|sig))[\w-]{1,80}"
 _VALUE = (
     r"""(?=(?:(?:Bearer|Basic) )?(?:"(?P<a>(?:[^"\\\n]|\\.){0,4000})"|\\"(?P<b>[^"\n]{0,4000})\\"|"""
-    r"""\$?'(?P<c>(?:[^'\n]|'"'"'){0,4000})'(?!"'")|(?P<d>[^\s"',;&]{1,4000})))"""
+    r"""\$?'(?P<c>(?:[^'\n]|'"'"'){0,4000})'(?!"'")|(?P<d>[^\s"';&]{1,4000})|"""
+    r"""(?<==)["'](?P<e>[^\s"']{1,4000})(?=\r?\n)))"""  # the first of several lines
 )
+_GAP = r"(?:[ \t]|\\\r?\n)+"
 _NAMED_VALUES = (
-    rf"""(?<![\w-])(?P<name>{_NAME})(?:\\?["'])?[ \t]?(?:=|:(?![ \t]?[{{\[]))[ \t]?{_VALUE}""",
+    rf"""(?<![\w-])(?P<name>{_NAME})(?:\\?["'])?[ \t]?(?:=|:(?![ \t]?[{{\[]))[ \t]?"""
+    rf"(?:\\\r?\n[ \t]*)*{_VALUE}",
     # An option and its value, also as items of a list or on two lines of a script.
-    rf"""(?<![\w-])(?:-g?env |(?=-))(?P<name>{_NAME})(?:(?:[ \t]|\\\n)+|["'],\s*)(?!["']?-|\\\n){_VALUE}""",
+    rf"(?<![\w-])(?:-g?env |configure set |(?=-))(?P<name>{_NAME})"
+    rf"""(?:{_GAP}|["'],\s*)(?!["']?-|\\\r?\n){_VALUE}""",
+)
+_QUOTED = r""""(?:[^"\\]|\\[\s\S]){0,4000}"|'[^']{0,4000}'"""
+_SHELL_WORD = rf"""(?:[^\s"'\\;&|<>()]|\\\r?\n(?=\S)|\\[^\r\n]|{_QUOTED}){{1,4000}}"""
+_OUTSIDE_QUOTES = rf"""(?:[^"'\\]|\\.|{_QUOTED})*"""
+_IN_A_LIST = r"""(?:[,({] ?\\?["']?|--export[= ]["']?)\Z"""
+_ARGUMENTS = rf"""(?:{_GAP}(?:[^\s"'\\;&|]|"[^"\n]{{0,500}}"|'[^'\n]{{0,500}}'){{1,500}}){{0,30}}?{_GAP}"""
+# What stands before a secret that a well-known command takes without a telling name.
+_COMMANDS = "wandb|login|sshpass|mysql|redis-cli|curl"
+_BEFORE_A_SECRET = (
+    rf"\b(?:wandb(?:{_GAP}login(?:{_GAP}(?:--host{_GAP}\S+|--[^\s\\]+)){{0,5}}{_GAP}|\.login\()"
+    r"""(?=["']?(?=[\w-]{0,99}[0-9])\w[\w-]{5})"""  # a key, and not the prose of wandb's own advice
+    rf"|(?:(?:docker|podman|buildah|skopeo|oras|registry|remote|az|oc){_GAP}login{_ARGUMENTS}|sshpass{_GAP})"
+    rf"-p(?:{_GAP}|=)?"
+    rf"|mysql(?:dump|admin)?{_ARGUMENTS}-p"
+    rf"|redis-cli{_ARGUMENTS}-a{_GAP}"
+    rf"|(?P<with_user>curl){_ARGUMENTS}(?:-[fksLSO]{{0,6}}[uU](?:{_GAP})?|--(?:proxy-)?user(?:{_GAP}|=)))"
 )
 _REFERENCE = r"\$\(.*|\$\{?[A-Za-z_]\w*(\}|[?+].*)?"  # the shell fills these in
 _ESCAPED_PUNCTUATION = (
@@ -150,17 +170,57 @@ def _spans(text: str) -> Iterator[tuple[int, int]]:
     for match in re.finditer(_KNOWN_SHAPES, text):
         if not re.fullmatch(_REFERENCE, match["password"] or ""):
             yield match.span(match.lastgroup or 0)
-    for pattern in _NAMED_VALUES:
+    commands = (_BEFORE_A_SECRET + _VALUE,) if re.search(_COMMANDS, text) else ()
+    for pattern in (*_NAMED_VALUES, *commands):
         for match in re.finditer(pattern, text):
-            value = match[group := match.lastgroup or 0]
-            is_reference = group != "c" and re.fullmatch(_REFERENCE, value)
-            if value and not is_reference and _is_named_secret(match["name"], value):
-                yield match.span(group)
+            name = match.groupdict().get("name")
+            if name and not _names_a_secret(_words(name)):
+                continue
+            start, end = _value_span(match)
+            if match.groupdict().get("with_user"):
+                start = text.find(":", start, end) + 1 or end
+            value = re.sub(r"(?<=.),\w+=.*", "", text[start:end])  # as in AUTH=0,B=2
+            is_reference = match.lastgroup != "c" and re.fullmatch(_REFERENCE, value)
+            if value and not is_reference and (not name or _is_named_secret(name, value)):
+                yield start, end
+
+
+def _value_span(match: re.Match[str]) -> tuple[int, int]:
+    """In a list, a value ends at a comma. In shell text, it runs to the end of its word."""
+    text, group = match.string, match.lastgroup or 0
+    start, end = match.span(group)
+    before = text[max(0, match.start() - 500) : match.start()].rpartition("\n")[2]
+    is_item = re.search(_IN_A_LIST, before[-12:]) and "=" in match[0]
+    if is_item or re.search(r"""["'] ?[:,]""", match[0]):
+        return start, start + len(match[group].partition(",")[0]) if group == "d" else end
+    word = re.compile(_SHELL_WORD).match(text, match.end())
+    if word and re.fullmatch(_OUTSIDE_QUOTES, before) and not re.fullmatch(_REFERENCE, match[group]):
+        last = word.start() + len(word[0].rstrip(","))
+        if last > end + (group != "d"):  # beyond the closing quote
+            return word.start(), last
+    return start, start + len(match[group].rstrip(",")) if group == "d" else end
+
+
+def _taken_by_commands(words: Sequence[str]) -> dict[int, int]:
+    """The words that hold the secret of a well-known command, and where in each it starts."""
+    line = " ".join(re.sub(r"""[\s"'\\;&|]""", "+", word) or "+" for word in words)
+    found = {}
+    for match in re.finditer(_BEFORE_A_SECRET, line) if re.search(_COMMANDS, line) else ():
+        index, start = line.count(" ", 0, match.end()), match.end() - line.rfind(" ", 0, match.end()) - 1
+        if match["with_user"]:
+            start = words[index].find(":", start) + 1 or len(words[index])
+        if start < len(words[index]) and " " in match[0]:
+            found[index] = start
+    return found
 
 
 def _value_starts(words: Sequence[str]) -> Iterator[int | None]:
-    """Where, in each word, the value of a secret name starts."""
-    for before, name, word in zip(("", "", *words), ("", *words), words, strict=False):
+    """Where, in each word, a secret value starts."""
+    taken = _taken_by_commands(words)
+    for index, (before, name, word) in enumerate(zip(("", "", *words), ("", *words), words, strict=False)):
+        if index in taken:
+            yield taken[index]
+            continue
         takes_value = re.fullmatch(r"--?[\w.-]+", name) or before in ("-genv", "-env")
         if takes_value and word and not word.startswith("--") and _is_named_secret(name, word):
             yield 0

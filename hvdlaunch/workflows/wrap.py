@@ -16,7 +16,9 @@ from hvdlaunch.scripts.source import Source
 from hvdlaunch.scripts.text import readable
 from hvdlaunch.scripts.wrapping import Wrapping
 from hvdlaunch.util.console import count
+from hvdlaunch.util.secrets import redact
 
+_SHOWN_WIDTH = 100
 _START = "start the training with a launcher, or with `hvdlaunch run train.py`"
 _SET_UP = "a set-up step: it runs just as it did"
 _OF_PREAMBLE = re.compile(rb".*# (>>>|<<<) hvdlaunch wrap|(?!.*\"\\* run\b).*HVDLAUNCH_")
@@ -71,7 +73,7 @@ def report(wrapping: Wrapping) -> list[str]:
     for each in verdicts:
         details = [*each.notes, *(f"{miss.message}\n  fix: {miss.fix}" for miss in each.misses[:1])]
         lines.append(
-            "\n  ".join([f"{source.path}:{each.line}: {each.word}: {source.shown(each.line)}", *details])
+            "\n  ".join([f"{source.path}:{each.line}: {each.word}: {_shown(source, each.line)}", *details])
         )
     missed = sum(bool(each.misses) for each in verdicts)
     if wrapping.launches and all(_note(launch) == _SET_UP for launch in wrapping.launches):
@@ -84,6 +86,12 @@ def report(wrapping: Wrapping) -> list[str]:
         problem = "no launch by srun, mpirun, mpiexec, horovodrun or torchrun was found"
         lines.append(f"{source.path}: nothing was wrapped: {problem}\n  fix: {_START}")
     return lines
+
+
+def _shown(source: Source, line: int) -> str:
+    """Secrets go before the line is cut, since half of one cannot be recognised."""
+    text = redact(readable(source.lines[line - 1][: 50 * _SHOWN_WIDTH].strip(" \t")), os.environ)
+    return text if len(text) <= _SHOWN_WIDTH else text[: _SHOWN_WIDTH - 3] + "..."
 
 
 def _note(launch: Launch) -> str:
@@ -118,7 +126,7 @@ def as_json(wrapping: Wrapping) -> dict[str, object]:
     not_wrapped: list[dict[str, object]] = []
     for each in _verdicts(wrapping):
         if each.launches:
-            text = wrapping.before.shown(each.line)
+            text = _shown(wrapping.before, each.line)
             note = "; ".join([*each.notes, *(f"partly wrapped: {miss.message}" for miss in each.misses[:1])])
             launches += [
                 {"line": each.line, "text": text, "already": launch.wrapped, "note": note}

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from pathlib import Path
 from urllib.parse import quote
 
 import pytest
@@ -60,6 +61,11 @@ def test_values(name, value, secret):
         "train.py --use-auth-token --lr 3",
         "PWD=/home/ada/project",
         "import hf_transfer_download_helpers",
+        "Run wandb login to go on, or `wandb login --relogin` to force it",
+        'wandb login "$WANDB_API_KEY" 2>/dev/null; wandb login --host http://10.0.0.1:8080',
+        "docker login -u me --password-stdin; docker run -p 8080:80 x; mkdir -p out",
+        'curl -u "me:$PASSWORD" x; curl -u me x; curl x | sort -u a:b; mysql -p db',
+        "--env HF_TOKEN=$HF_TOKEN,A=1 use_auth=0,b=2",
     ],
 )
 def test_what_holds_no_secret_stays(text):
@@ -75,6 +81,23 @@ def test_what_holds_no_secret_stays(text):
         ('["export HF_TOKEN=\\"a b\\""]', '["export HF_TOKEN=\\"REMOVED\\""]'),
         ("git+https://me:p@ss@host/x.git@v1", "git+https://me:REMOVED@host/x.git@v1"),
         ("--key-file=a?sig=abc", "--key-file=a?sig=REMOVED"),
+        ("export DB_PASS=ab,cd12 A=1", "export DB_PASS=REMOVED A=1"),
+        ("export DB_PASS=,ab,c=d; x", "export DB_PASS=REMOVED; x"),
+        ("DB_PASS=a\\ b\\;c'd e'\"f\" x", "DB_PASS=REMOVED x"),
+        ("DB_PASS='a b'cd x", "DB_PASS=REMOVED x"),
+        ('DB_PASS="ab\ncd"\nx', "DB_PASS=REMOVED\nx"),
+        ("x --password ab,cd --lr 3", "x --password REMOVED --lr 3"),
+        ("password: ab,cd", "password: REMOVED"),
+        ("export API_KEY=\\\nabc\nx", "export API_KEY=\\\nREMOVED\nx"),
+        ('export API_KEY=\\\r\n"a b"\r\nx', 'export API_KEY=\\\r\n"REMOVED"\r\nx'),
+        ("export API_KEY=ab\\\ncd\nx", "export API_KEY=REMOVED\nx"),
+        ('echo "TOKEN=abc" && echo "x"', 'echo "TOKEN=REMOVED" && echo "x"'),
+        ("--export=HFTOKEN=abc,A", "--export=HFTOKEN=REMOVED,A"),
+        ('{"token":123,"a":1}', '{"token":REMOVED,"a":1}'),
+        ("f(token='abc',lr=3) token=abc, lr=3", "f(token='REMOVED',lr=3) token=REMOVED, lr=3"),
+        ("curl -H 'A: b; c' \\\n -u 'me:a b' x", "curl -H 'A: b; c' \\\n -u 'me:REMOVED' x"),
+        ('wandb.login("abc123")', 'wandb.login("REMOVED")'),
+        ("aws configure set aws_secret_access_key abc", "aws configure set aws_secret_access_key REMOVED"),
     ],
 )
 def test_only_the_secret_goes(text, public):
@@ -88,6 +111,36 @@ def test_a_command_line_loses_its_secret_and_nothing_else(name, value, form):
     public = ["train.py", *head, start + REMOVED, "--max-tokens", "4096"]
     assert redact_words(words, {}) == redact_data({"line": words})["line"] == public
     assert list(secrets_in(words)) == [value]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "wandb login {}",
+        "python -m wandb login --relogin --host https://example.org {}",
+        "huggingface-cli login --token {} --add-to-git-credential",
+        "docker login -u me -p {} example.org",
+        "apptainer registry login -p={} docker://example.org",
+        "/usr/bin/curl -O x -u me:{} y",
+        "curl -sSume:{}",
+        "curl --user me:{}",
+        "sshpass -p {} ssh -p 22 host",
+        "mysql -u me -p{} db",
+        "redis-cli -h host -a {} ping",
+    ],
+)
+def test_a_well_known_command_loses_its_secret(line):
+    assert redact(line.format(MARK)) == line.format(REMOVED)
+    assert redact_words(line.format(MARK).split(), {}) == line.format(REMOVED).split()
+    assert list(secrets_in(line.format(MARK).split())) == [MARK]
+
+
+@pytest.mark.parametrize("padding", [0, 56])  # with which the line is cut within the secret
+def test_the_report_on_a_wrapped_line_holds_no_secret(cli, padding):
+    launch = f"""srun python t{"x" * padding}.py --cfg '{{"api_key": "{MARK * 4}"}}'"""
+    Path("job.sbatch").write_text(f"#!/bin/bash\n#SBATCH -N1\n{launch}\n")
+    said = cli("submit", "--dry-run", "--profile", "h100-ndr", "job.sbatch", check=True).stderr
+    assert "wrapped: srun" in said and MARK not in said
 
 
 @settings(max_examples=60)
