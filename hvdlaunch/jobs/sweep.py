@@ -53,7 +53,7 @@ def parse_axis(text: str) -> Sweep:
     cells, start = [], 0
     while start <= len(values):
         if quoted := _QUOTED.match(values, start):
-            cell, end = quoted[1].replace('""', '"').strip(), quoted.end()
+            cell, end = quoted[1].replace('""', '"'), quoted.end()
         else:
             end = _value_end(values, start)
             cell = values[start:end].strip()

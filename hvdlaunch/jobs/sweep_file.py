@@ -4,6 +4,7 @@ import csv
 import io
 import re
 from collections import Counter
+from itertools import chain, repeat
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -18,6 +19,7 @@ MAX_LINES = 10 * MAX_TRIALS
 _SEPARATORS = ",;\t|"
 _COMMA_NUMBER = re.compile(r"[+-]?[0-9]+,[0-9]+([eE][+-]?[0-9]+)?")  # 0,5 or 64,64: a decimal or a list
 _NO_LIST = re.compile(r"[+-]?((0|[1-9][0-9]*),0[0-9]+|[0-9]+,[0-9]+[eE][+-]?[0-9]+)")  # 0,01 or 2,5E-04
+_NUMBER = re.compile(r"[+-]?\.?[0-9][0-9.,]*([eE][+-]?[0-9]+)?")
 _LIST = re.compile(r"[0-9.eE+-]+(, ?[0-9.eE+-]+)+")
 _POINT_NUMBER = re.compile(r"[+-]?[0-9]*\.[0-9]+([eE][+-]?[0-9]+)?")
 _GROUPED_BY_COMMAS = re.compile(r"[+-]?[1-9][0-9]{0,2}(,[0-9]{3})+(\.[0-9]+)?")
@@ -74,6 +76,8 @@ def read_trials(path: Path) -> tuple[Sweep, list[str]]:
     rows = _rows(text, separator, path)
     start = _header_index(rows)
     body = [row for row in rows[start + 1 :] if row.cells != rows[start].cells]  # as after `cat a.csv b.csv`
+    if not hint:
+        _check_titles(rows[:start], rows[start:], separator, path)
     if not body:
         raise InputError(
             f"{path}: there are no trials", "write the options' names in a row, and a trial in each next"
@@ -101,7 +105,9 @@ def read_trials(path: Path) -> tuple[Sweep, list[str]]:
 
 def _separator(text: str) -> str:
     """The one that makes the widest row of names, among the first lines."""
-    lines = [line for line in text[: 1 << 16].split("\n") if not line.lstrip().startswith("#")][:50]
+    # What stands in quotes separates nothing.
+    text = re.sub(r'"[^"\n]*"', lambda match: re.sub(f"[{_SEPARATORS}]", "?", match[0]), text[: 1 << 16])
+    lines = [line for line in text.split("\n") if not line.lstrip().startswith("#")][:50]
 
     def names(separator: str) -> tuple[int, bool]:
         rows = (
@@ -119,22 +125,30 @@ def _separator(text: str) -> str:
 def _rows(text: str, separator: str, path: Path) -> list[Row]:
     lines = ["\n" if line.startswith("# ") else line for line in io.StringIO(text)]
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    # The reader does not tell which cells were in quotes.
+    mark = re.escape(separator)
+    field = re.compile(rf' *(?:"((?:[^"]|"")*)"(?=\s*(?:{mark}|$)))?[^{mark}]*(?:{mark}|$)')
     rows: list[Row] = []
     line = 1
     try:
         for cells in reader:
-            row = Row(line, [_plain(cell) for cell in cells], lines[line - 1])
-            if any("\n" in cell for cell in row.cells):
+            if reader.line_num > line:
                 raise csv.Error("a quote is not closed on this line")
-            rows += [row] * any(cell.strip("-") for cell in row.cells)  # not blank, and not a rule
+            quoted = [text.replace('""', '"') for text in field.findall(lines[line - 1])]
+            row = Row(line, list(map(_cell, cells, chain(quoted, repeat("")))), lines[line - 1])
+            if any(quoted) or any(cell.strip("-") for cell in row.cells):  # not blank, and not a rule
+                rows.append(row)
             line = reader.line_num + 1
     except csv.Error as error:
         raise InputError(f"{path}:{line}: {error}", "keep each trial on one line") from None
     return rows
 
 
-def _plain(cell: str) -> str:
+def _cell(cell: str, quoted: str) -> str:
+    """Spaces in quotes stay, but for those with which a spreadsheet pads a number such as 1,000."""
     cell = cell.strip(_SPACE)
+    if quoted != quoted.strip(_SPACE) and not ("," in cell and _NUMBER.fullmatch(cell)):
+        return quoted
     return cell.replace("\u2212", "-") if re.fullmatch(r"[\u22120-9.,eE+]+", cell) else cell
 
 
@@ -150,8 +164,22 @@ def _is_name(row: Row) -> bool:
     return len(row.cells) == 1 and is_key(row.cells[0])
 
 
+def _check_titles(titles: list[Row], table: list[Row], separator: str, path: Path) -> None:
+    """A title that could be the header is skipped only if the table has a name above a column of numbers."""
+    for title in titles:
+        if len(title.cells) > 1 or not all(map(is_key, re.split(f"[{_SEPARATORS}]", title.cells[0]))):
+            continue
+        columns = zip(*(row.cells for row in table[1:] if row.cells != table[0].cells), strict=False)
+        if not any(any(cells) and all(map(_NUMBER.fullmatch, filter(None, cells))) for cells in columns):
+            raise InputError(
+                f"{path}:{title.line}: {title.cells[0][:60]} could be a title, or the header of values "
+                f"that hold {separator!r}, such as {table[0].text.strip()[:60]}",
+                "put double quotes around each such value; or, if it is a title, start its line with `# `",
+            )
+
+
 def _columns(header: Row, body: list[Row], path: Path) -> list[int]:
-    columns = [index for index, cell in enumerate(header.cells) if cell]
+    columns = [index for index, cell in enumerate(header.cells) if cell.strip()]
     if len(columns) > MAX_COLUMNS:
         raise InputError(f"{path}:{header.line}: more than {MAX_COLUMNS} columns", "is this the right file?")
     if twice := [name for name, times in Counter(filter(None, header.cells)).items() if times > 1]:
@@ -163,7 +191,7 @@ def _columns(header: Row, body: list[Row], path: Path) -> list[int]:
                 f"{path}:{row.line}: {cut[0][:60]!r} opens a bracket that its cell does not close",
                 "put quotes around a value that holds the separator",
             )
-        if stray := [cell for index, cell in enumerate(row.cells) if cell and index not in named]:
+        if stray := [cell for index, cell in enumerate(row.cells) if cell.strip() and index not in named]:
             raise InputError(
                 f"{path}:{row.line}: {stray[0][:60]!r} is in a column that has no name",
                 "name or delete that column; put quotes around a value that holds the separator",

@@ -23,6 +23,8 @@ SAVED = {
     "tabs": "lr\tbatch\tmodel\n0.1\t32\ta b\n0.01\t64\té\n",
     "quoted": '"lr","batch","model"\n"0.1","32","a b"\n"0.01","64","é"\n',
     "title and margin": ",Trials of May,,,\n,,,,\n,lr,batch,model,\n,0.1,32,a b,\n,0.01,64,é,\n",
+    "title of one word": "Trials\nlr;batch;model\n0.1;32;a b\n0.01;64;é\n",
+    "spaces outside quotes": '" lr" , batch, "model"\n0.1, 32, "a b" \n0.01, 64, "é"\n',
     "ruled": "lr | batch | model\n---|---|---\n0.1 | 32 | a b\n0.01 | 64 | é\n",
     "two files joined": "lr,batch,model\n0.1,32,a b\nlr,batch,model\n0.01,64,é\n",
 }
@@ -42,6 +44,14 @@ MISTAKES = {
     "lr\tlayers\n0.1\t128,256\n": "t.csv:2: layers is 128,256, which could be read in two ways",
     'lr\tsteps\n0.1\t"1,000,000"\n': "t.csv:2: steps is 1,000,000, which could be read in two ways",
     "betas,seed\n[0.9,0.99]\n": r"t.csv:2: '\[0.9' opens a bracket",
+    **{
+        f"modules\nq{mark}v\nk{mark}o\n": "t.csv:1: modules could be a title, or the header of values"
+        for mark in "|;,\t"
+    },
+    "modules\nall\nq|v\n": "t.csv:1: modules could be a title",
+    "My trials\nmodules\nq|v\nk|o\n": "t.csv:2: modules could be a title",
+    "modules\ttag\nq|k|v\t\nq|k|o\tb\n": "could be a title",
+    'steps,lr\n" 1,000 ",0.1\n': "steps is 1,000, which could be read in two ways",
     "lr,batch\n#REF!,1\n": "spreadsheet's error",
     "lr,batch\n": "there are no trials",
     "": "there are no trials",
@@ -85,6 +95,31 @@ def test_a_comma_is_a_decimal_one_only_where_its_column_shows_that(text, trials)
 
 
 @pytest.mark.parametrize(
+    ("text", "values"),
+    [
+        ('modules\n"q|v"\n"k;o"\n', ["q|v", "k;o"]),
+        ("sep=,\nmodules\nq|v\nk|o\n", ["q|v", "k|o"]),
+        ("# Trials\nmodel|optimizer\nvit|adam\n", ["vit"]),
+        ('prefix,lr\n" Answer:",0.1\n"Answer:",0.1\n Answer: ,0.1\n', [" Answer:", "Answer:", "Answer:"]),
+        ('joiner\n" "\n"--"\n', [" ", "--"]),
+    ],
+)
+def test_what_settles_a_doubt_gives_the_values_as_typed(text, values):
+    Path("t.csv").write_text(text)
+    assert [trial[0] for trial in read_trials(Path("t.csv"))[0].trials] == values
+
+
+CELLS = st.text('ab ,;|"-\t', min_size=1, max_size=5)
+
+
+@given(st.lists(st.tuples(CELLS, CELLS), min_size=1, max_size=3), st.sampled_from(",;\t|"))
+def test_text_in_quotes_stays_as_typed(trials, separator):
+    with open("t.csv", "w", newline="") as file:
+        csv.writer(file, delimiter=separator, quoting=csv.QUOTE_ALL).writerows([("x", "y"), *trials])
+    assert list(read_trials(Path("t.csv"))[0].trials) == trials
+
+
+@pytest.mark.parametrize(
     "values",
     [
         ["[0.9,0.99]", "[0.8,0.9]"],
@@ -117,10 +152,10 @@ def test_any_file_gives_whole_trials_or_a_message(text):
         assert {len(trial) for trial in sweep.trials} == {len(sweep.keys)}
 
 
-@given(st.lists(st.text('ab ,"$={}', min_size=1).map(str.strip).filter(bool), min_size=1, unique=True))
+@given(st.lists(st.text('ab ,"$={}', min_size=1), min_size=1, unique=True))
 def test_quoted_values_reach_the_program_as_they_are(values):
     line = io.StringIO()
-    quoting = csv.QUOTE_ALL if "{" in "".join(values) else csv.QUOTE_MINIMAL
+    quoting = csv.QUOTE_ALL if {"{", " "} & set("".join(values)) else csv.QUOTE_MINIMAL
     csv.writer(line, lineterminator="", quoting=quoting).writerow(values)
     sweep = parse_axis(f"a={line.getvalue()}")
     assert [trial_command(sweep, n, ["x"]) for n in range(len(values))] == [["x", "--a", v] for v in values]
