@@ -48,8 +48,19 @@ def _check_log(path: Path, command: Sequence[str]) -> None:
             return False
         if says_log:
             return True
+        if ending in _DATA:
+            return _was_a_log(target)
         # After `cat "$0"` a log starts as a script does, but nobody runs it.
         is_run = os.access(path, os.X_OK) or target in map(os.path.realpath, command)
-        return ending not in _DATA and not (is_run and start.startswith((b"#!", b"\x7fELF")))
+        return not (is_run and start.startswith((b"#!", b"\x7fELF")))
 
     check_replaceable(path, Kind("a log", may_be_log))
+
+
+def _was_a_log(target: str) -> bool:
+    """A job that prints a table may be run again."""
+    from hvdlaunch.jobs import store
+
+    records = (stored.record for stored in store.newest_first())
+    logs = (Path(each.workdir, name) for each in records for name in (each.output, each.error) if name)
+    return target in map(os.path.realpath, logs)

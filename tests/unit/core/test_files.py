@@ -13,6 +13,8 @@ from types import SimpleNamespace
 import pytest
 
 from hvdlaunch.config.layers import resolve
+from hvdlaunch.jobs import store
+from hvdlaunch.jobs.record import RECORD_VERSION, Record
 from hvdlaunch.model.layout import Layout
 from hvdlaunch.perf.tune.search import Tuning
 from hvdlaunch.util.errors import HvdlaunchError
@@ -87,6 +89,15 @@ def test_a_log_that_starts_with_its_script_is_replaced(cli, name):
     write("job.sbatch", SCRIPT)
     write(name, f"{SCRIPT}step 1\n")
     assert name in cli(*SUBMIT, "-o", name, "job.sbatch", check=True).stdout
+
+
+def test_a_table_that_an_earlier_job_printed_is_a_log(cli):
+    write("train.py", PROGRAM)
+    record = Record(RECORD_VERSION, "0", "program", "a", "a", os.getcwd(), 1.0, output="results.csv")
+    store.create(store.main_root(), record, {})
+    for name, status in (("results.csv", 0), ("train.csv", 2)):
+        write(name, "loss\n1\n")
+        assert cli(*SUBMIT, "-o", name, "train.py").returncode == status
 
 
 def test_another_program_is_no_log_unless_it_is_named_like_one(cli):
