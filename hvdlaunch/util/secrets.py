@@ -35,7 +35,7 @@ _NAME = r"(?=[\w-]{0,60}?(?i:token|secret|pass|pw|key|cred|auth|jwt|pat|webhook|
 _VALUE = (
     r"""(?=(?:(?:Bearer|Basic) )?(?:"(?P<a>(?:[^"\\\n]|\\.){0,4000})"|\\"(?P<b>[^"\n]{0,4000})\\"|"""
     r"""\$?'(?P<c>(?:[^'\n]|'"'"'){0,4000})'(?!"'")|(?P<d>[^\s"';&]{1,4000})|"""
-    r"""(?<==)["'](?P<e>[^\s"']{1,4000})(?=\r?\n)))"""  # the first of several lines
+    r"""(?<==)["'](?P<e>[^\s"'][^\n"']{0,4000})(?=\n)))"""  # the first of several lines
 )
 _GAP = r"(?:[ \t]|\\\r?\n)+"
 _NAMED_VALUES = (
@@ -48,7 +48,7 @@ _NAMED_VALUES = (
 _QUOTED = r""""(?:[^"\\]|\\[\s\S]){0,4000}"|'[^']{0,4000}'"""
 _SHELL_WORD = rf"""(?:[^\s"'\\;&|<>()]|\\\r?\n(?=\S)|\\[^\r\n]|{_QUOTED}){{1,4000}}"""
 _OUTSIDE_QUOTES = rf"""(?:[^"'\\]|\\.|{_QUOTED})*"""
-_IN_A_LIST = r"""(?:[,({] ?\\?["']?|--export[= ]["']?)\Z"""
+_IN_A_LIST = r"""(?:(?:, ?|\w\(|(?<!\$)\{)\\?["']?|--export[= ]["']?)\Z"""
 _ARGUMENTS = rf"""(?:{_GAP}(?:[^\s"'\\;&|]|"[^"\n]{{0,500}}"|'[^'\n]{{0,500}}'){{1,500}}){{0,30}}?{_GAP}"""
 # What stands before a secret that a well-known command takes without a telling name.
 _COMMANDS = "wandb|login|sshpass|mysql|redis-cli|curl"
@@ -172,9 +172,10 @@ def _spans(text: str) -> Iterator[tuple[int, int]]:
             yield match.span(match.lastgroup or 0)
     commands = (_BEFORE_A_SECRET + _VALUE,) if re.search(_COMMANDS, text) else ()
     for pattern in (*_NAMED_VALUES, *commands):
+        done = 0
         for match in re.finditer(pattern, text):
             name = match.groupdict().get("name")
-            if name and not _names_a_secret(_words(name)):
+            if match.end(match.lastgroup or 0) < done or (name and not _names_a_secret(_words(name))):
                 continue
             start, end = _value_span(match)
             if match.groupdict().get("with_user"):
@@ -182,6 +183,7 @@ def _spans(text: str) -> Iterator[tuple[int, int]]:
             value = re.sub(r"(?<=.),\w+=.*", "", text[start:end])  # as in AUTH=0,B=2
             is_reference = match.lastgroup != "c" and re.fullmatch(_REFERENCE, value)
             if value and not is_reference and (not name or _is_named_secret(name, value)):
+                done = end
                 yield start, end
 
 
@@ -193,8 +195,8 @@ def _value_span(match: re.Match[str]) -> tuple[int, int]:
     is_item = re.search(_IN_A_LIST, before[-12:]) and "=" in match[0]
     if is_item or re.search(r"""["'] ?[:,]""", match[0]):
         return start, start + len(match[group].partition(",")[0]) if group == "d" else end
-    word = re.compile(_SHELL_WORD).match(text, match.end())
-    if word and re.fullmatch(_OUTSIDE_QUOTES, before) and not re.fullmatch(_REFERENCE, match[group]):
+    is_word = re.fullmatch(_OUTSIDE_QUOTES, before) and not re.fullmatch(_REFERENCE, match[group])
+    if is_word and (word := re.compile(_SHELL_WORD).match(text, match.end())):
         last = word.start() + len(word[0].rstrip(","))
         if last > end + (group != "d"):  # beyond the closing quote
             return word.start(), last
