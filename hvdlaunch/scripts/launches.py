@@ -2,7 +2,7 @@
 
 import re
 from collections import ChainMap
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 
 from hvdlaunch.launchers.lines.carriers import command_start, is_line, shell_operand
@@ -84,10 +84,12 @@ class Survey:
     misses: list[Miss] = field(default_factory=list)
     scripts: list[tuple[int, str]] = field(default_factory=list)  # other files that it runs, by line
     texts: list[Syntax] = field(default_factory=list)  # the file itself, then the code within it
+    sourced: list[str] = field(default_factory=list)  # those of `scripts` that its own shell reads
+    outer_functions: Collection[str] = ()  # which it gets from those files, or from the environment
 
 
-def survey(code: Text) -> Survey:
-    found = Survey()
+def survey(code: Text, outer_functions: Collection[str] = ()) -> Survey:
+    found = Survey(outer_functions=outer_functions)
     _Scanner(code, found).scan()
     # A substitution in a string is seen twice, and belongs to the shell outside.
     own = (each for each in found.launches if "$" not in each.code.locate(each.start)[1])
@@ -175,9 +177,9 @@ class _Scanner:
             self._look_at_arguments(command, words)
             if script := file_run_by(argv):
                 line = self.code.line_number(words[0].start)
-                self.found.scripts += [
-                    (line, path) for path in self.variables.expand(script) if "/" in path or script != argv[0]
-                ]
+                paths = [path for path in self.variables.expand(script) if "/" in path or script != argv[0]]
+                self.found.scripts += [(line, path) for path in paths]
+                self.found.sourced += paths if argv[0] in ("source", ".") else []
 
     def _add_launch(self, command: Command, words: Sequence[Word], choices: Sequence[str]) -> None:
         head = words[0]
@@ -191,6 +193,8 @@ class _Scanner:
             self._open_assignments(head.pattern)
         elif command.misparsed:
             self._miss(head.start, "syntax")
+        elif outer := [each for each in firsts if each in self.found.outer_functions and each not in own]:
+            self._miss(head.start, "function", min(outer))
         elif own and command.argv[0] != "command":
             self._miss(head.start, "shell-only", min(own))
         else:

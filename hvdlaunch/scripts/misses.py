@@ -13,6 +13,7 @@ Reason = Literal[
     "exported",
     "evaluated",
     "shell-only",
+    "function",
     "syntax",
     "language",
     "file",
@@ -41,6 +42,10 @@ _WORDS: dict[Reason, tuple[str, str]] = {
     "shell-only": (
         "the command can start with {name}, which only this shell can run",
         "put `hvdlaunch run --` directly before the launcher that it finally runs",
+    ),
+    "function": (
+        "{name} is a shell function from outside this script, which a prefix would bypass",
+        "in that function, put `hvdlaunch run --` before the launcher",
     ),
     "syntax": (
         "the shell syntax around this launcher could not be read",

@@ -2,8 +2,10 @@
 
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
+from hvdlaunch.launchers.lines.names import is_python, launcher_of
 from hvdlaunch.scripts.launches import Survey, survey
 from hvdlaunch.scripts.limits import MAX_SCRIPT_BYTES
 from hvdlaunch.scripts.source import Source, foreign_language
@@ -11,7 +13,18 @@ from hvdlaunch.util.errors import InputError
 
 MAX_OTHER_FILES = 32
 
-_OF_INTEREST = re.compile("run|exec|launch|deepspeed|scontrol|squeue")
+_OF_INTEREST = re.compile(
+    "run|exec|launch|deepspeed|scontrol|squeue|SLURM_|PET_|python|source|(?m:^[ \\t]*\\. )"
+)
+
+
+def survey_with_sourced(source: Source, exported_functions: Iterable[str] = ()) -> Survey:
+    """Minds the functions that stand in for a launcher, where the script does not define them itself."""
+    found = survey(source.code)
+    sourced = OtherFiles(source.path).sourced_by(found)
+    names = {*exported_functions, *(name for each in sourced for name in each.texts[0].functions)}
+    functions = {name for name in names if launcher_of(name) or is_python(name)}
+    return survey(source.code, functions) if functions else found
 
 
 class OtherFiles:
@@ -30,9 +43,20 @@ class OtherFiles:
             self._by_name[name] = (path, found) if path and found else None
         return self._by_name.get(name)
 
+    def sourced_by(self, found: Survey) -> list[Survey]:
+        """Directly or not."""
+        reached: dict[str, Survey] = {}
+        waiting = list(found.sourced)
+        while waiting:
+            name = waiting.pop()
+            if name not in reached and (other := self.read(name)):
+                reached[name] = other[1]
+                waiting += other[1].sourced
+        return list(reached.values())
+
     def _find(self, name: str) -> Path | None:
         relative = re.sub(r"^(\$\(\)|\$\{(SLURM_SUBMIT_DIR|PWD)\})/", "", name).replace("${HOME}", "~")
-        relative = os.path.expanduser(os.fsdecode(relative.encode("latin-1")))
+        relative = os.path.expanduser(os.path.expandvars(os.fsdecode(relative.encode("latin-1"))))
         return next(
             (each for each in (Path(relative), self._folder / relative) if os.path.isfile(each)), None
         )

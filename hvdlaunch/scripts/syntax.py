@@ -24,6 +24,7 @@ _OWN_HOST = re.compile(r"(?:\$\(|`)\s*(?:hostname(?: -[sfi])?|uname -n)\s*[)`]")
 _ENDS_COMMAND = re.compile(r"(?<!\\)\n")
 _NOT_PLAIN = re.compile(r"""[\\'"$`(]""")
 _BRANCHES = ("if_statement", "case_statement", "while_statement", "function_definition")
+_COMPARISON = re.compile(r"""\[\[? +"?(\$[^\s"]+)"? +==? +["']?([\w.-]+)["']? +\]\]?""")
 _INERT = HOUSEKEEPING - {"env", "numactl", "echo", "printf"}  # these run nothing, and print no code
 
 
@@ -46,15 +47,24 @@ class Word:
         return self.code.chars[self.start : self.end]
 
 
+class Guard(NamedTuple):
+    """A branch is taken only if `subject` matches one of `patterns`."""
+
+    subject: str
+    patterns: tuple[str, ...]
+
+
 @dataclass(slots=True)
 class Command:
     words: list[Word]
     misparsed: bool = False
-    conditional: bool = False  # in a branch or function, or after && or ||
+    conditional: bool = False  # in a branch or function, after && or ||, or after a way out
     captured: bool = False  # a substitution takes its output
     input: Text | None = None  # a here-document or here-string
     outputs: tuple[Word, ...] = ()
     reader: "Command | None" = None  # the next command of its pipeline
+    guard: Guard | None = None  # of the nearest branch that has one
+    dead: bool = False  # the shell has left before it
 
     @property
     def argv(self) -> list[str]:
@@ -82,9 +92,13 @@ class Syntax:
         self.comments: list[int] = []  # where each starts
         self.heredocs: dict[int, Heredoc] = {}
         self.unparsed_launchers: list[int] = []  # in stretches that the parser could make nothing of
+        self.end = self.way_out = len(text.chars)  # where the shell is sure to have left, and where it may
         for section in parse(text):
             self.heredocs |= section.heredocs
             _SectionReader(self, section).read()
+        for command in self.commands:
+            command.dead = command.words[0].start >= self.end
+            command.conditional |= command.words[0].start >= self.way_out
 
 
 class _Context(NamedTuple):
@@ -94,6 +108,8 @@ class _Context(NamedTuple):
     conditional: bool = False
     captured: bool = False
     depth: int = 0  # of substitutions
+    guard: Guard | None = None
+    top: bool = True  # the text's own shell runs it, and waits for it
 
 
 class _SectionReader:
@@ -147,11 +163,31 @@ class _SectionReader:
                 above.conditional or kind in _BRANCHES,
                 kind in _SUBSTITUTIONS or (above.captured and kind in ("redirected_statement", "pipeline")),
                 above.depth + (kind in _SUBSTITUTIONS),
+                self._arm(node, above.parent) if kind == "case_item" else above.guard,
+                above.top and kind in ("program", "redirected_statement", "list", "compound_statement"),
             )
             first, *others = node.named_children
             following = below._replace(conditional=True) if kind == "list" else below
-            stack += [(child, following) for child in reversed(others)]
+            guarded = following
+            if kind in ("if_statement", "elif_clause", "list") and (guard := self._comparison(first)):
+                guarded = following._replace(guard=guard)
+            stack += [
+                (child, following if child.type in ("elif_clause", "else_clause") else guarded)
+                for child in reversed(others)
+            ]
             stack.append((first, below))
+
+    def _arm(self, item: Node, case: Node) -> Guard | None:
+        subject = self._words(case.children_by_field_name("value"))
+        patterns = self._words(item.children_by_field_name("value"))
+        return Guard(subject[0].pattern, tuple(each.pattern for each in patterns)) if subject else None
+
+    def _comparison(self, test: Node) -> Guard | None:
+        """For the test in `if [ "$1" = train ]`, or before &&."""
+        start, end = self._span(test)
+        match = _COMPARISON.fullmatch(self.text.chars, start, end)
+        is_negated = self.text.chars[end : end + 20].lstrip(" \t\\\n").startswith("||")
+        return Guard(match[1], (match[2],)) if match and not is_negated else None
 
     def _is_inert(self, command: Command) -> bool:
         """Generated scripts have such lines by the hundred thousand. A backslash may be a mistake."""
@@ -191,8 +227,25 @@ class _SectionReader:
                 groups.append([])
             groups[-1].append(part)
         for words in filter(None, map(self._words, groups)):
-            self._by_node[node.id] = Command(words, context.misparsed, context.conditional, context.captured)
+            self._by_node[node.id] = Command(
+                words, context.misparsed, context.conditional, context.captured, guard=context.guard
+            )
             self.commands.append(self._by_node[node.id])
+            has_program = words[1:] and not words[1].pattern.startswith("{")  # not `exec {fd}>file`
+            if words[0].pattern == "exit" or (words[0].pattern == "exec" and has_program):
+                self._note_leaving(words, context)
+
+    def _note_leaving(self, words: Sequence[Word], context: _Context) -> None:
+        """A script that may end well before a line can work whatever that line says."""
+        syntax, chars, start, end = self.syntax, self.text.chars, words[0].start, words[-1].end
+        if context.conditional:
+            status = "".join(word.pattern for word in words[1:2])
+            after_failure = chars[max(start - 20, 0) : start].rstrip().endswith("||")
+            gives_up = status != "0" and (status.isdecimal() or after_failure)
+            if not gives_up:
+                syntax.way_out = min(syntax.way_out, end)
+        elif context.top and not re.search(r"(?<![&>])&(?![&>])", chars[end : end + 200].partition("\n")[0]):
+            syntax.end, syntax.way_out = min(syntax.end, end), min(syntax.way_out, end)
 
     def _add_assignment(self, node: Node, parent: Node) -> None:
         name, value = node.child_by_field_name("name"), node.child_by_field_name("value")

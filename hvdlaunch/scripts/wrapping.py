@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from hvdlaunch.launchers.lines.names import LAUNCHER_WORD
@@ -10,7 +10,7 @@ from hvdlaunch.scripts.directives import end_of_directives, header_size
 from hvdlaunch.scripts.launches import Launch, Survey, survey
 from hvdlaunch.scripts.limits import MAX_SCRIPT_BYTES
 from hvdlaunch.scripts.misses import Miss
-from hvdlaunch.scripts.other_files import OtherFiles
+from hvdlaunch.scripts.other_files import OtherFiles, survey_with_sourced
 from hvdlaunch.scripts.prefix import earlier_options, prefix, unwrapped, without_preambles
 from hvdlaunch.scripts.source import Source, foreign_language
 from hvdlaunch.scripts.text import Text, as_bytes
@@ -46,9 +46,13 @@ def wrap(
     found = found or examine(source)
     is_new = any(not (launch.wrapped or launch.feeds_set_up) for launch in found.launches)
     base = unwrapped(source) if options else without_preambles(source)
-    if not found.launches or not (is_new or options or renew or base.chars == source.chars):
+    if not renew and not (found.launches and (is_new or options or base.chars == source.chars)):
         return Wrapping(source, source, found)
-    base, launches = (source, found.launches) if base == source else (base, survey(base.code).launches)
+    base, launches = (
+        (source, found.launches)
+        if base == source
+        else (base, survey(base.code, found.outer_functions).launches)
+    )
     launches = [launch for launch in launches if not launch.feeds_set_up]
     after = _with_insertions(base, launches, preamble, options or earlier_options(base.chars), renew)
     fix = "put `hvdlaunch run --` before each launcher yourself"
@@ -61,11 +65,11 @@ def wrap(
     return Wrapping(source, after, found)
 
 
-def examine(source: Source) -> Survey:
+def examine(source: Source, exported_functions: Iterable[str] = ()) -> Survey:
     if language := foreign_language(source.code.chars):
         named = (number for number, line in enumerate(source.lines, 1) if _names_launcher(line))
         return Survey(misses=[Miss(number, "language", language) for number in named])
-    found = survey(source.code)
+    found = survey_with_sourced(source, exported_functions)
     found.misses = sorted([*found.misses, *_in_other_files(source, found)])
     return found
 

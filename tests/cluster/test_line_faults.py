@@ -84,6 +84,22 @@ def test_a_launcher_that_every_task_starts_is_refused(batch):
         assert_refused(log, f"{name} is started 4 times")
 
 
+def test_a_static_rendezvous_needs_node_ranks(batch):
+    line = "torchrun --nnodes 2 --master_addr localhost show.py"
+    by_variables = "PET_RDZV_BACKEND=c10d PET_RDZV_ENDPOINT=node1:29517"
+    direct, in_shell, version, meeting = batch(
+        "-N2 --ntasks-per-node=1",
+        f"{RUN} srun {line}",
+        f"{RUN} srun bash -c 'torchrun --nnodes 2 --nproc_per_node 4 show.py'",
+        f"{RUN} srun mpirun --version",
+        f"{RUN} srun env {by_variables} {line}",
+    )
+    assert_refused(direct, "has node rank 0", "--rdzv_backend=c10d")
+    assert_refused(in_shell, "has node rank 0")
+    assert version.count("mpirun (Open MPI)") == 2 and version.endswith("status 0\n"), version
+    assert finished(meeting) == ["node1 2 fab0", "node2 2 fab0"]
+
+
 def test_more_ranks_than_slots_run_where_that_is_asked_for(batch):
     Path("mca.conf").write_text("rmaps_base_oversubscribe = 1\n")
     line = "mpirun -n 3 /usr/bin/python3 show.py"

@@ -1,7 +1,7 @@
 """Commands such as `env` and `timeout`, which run the rest of their line."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from hvdlaunch.launchers.lines.names import SHELLS, base_name, launcher_in
@@ -51,6 +51,16 @@ def command_start(argv: Sequence[str]) -> int:
 def is_line(argv: Sequence[str]) -> bool:
     """Whether `argv` finally runs a launcher that we know, and not a program."""
     return launcher_in(argv[command_start(argv) :]) is not None
+
+
+def exported_functions(env: Mapping[str, str]) -> dict[str, str]:
+    """The code of each function that bash has exported, by name."""
+    matches = (re.fullmatch(r"BASH_FUNC_(.+)(?:%%|\(\))", name) for name in env)
+    return {match[1]: env[match[0]] for match in matches if match}
+
+
+def is_carrier(command: str) -> bool:
+    return base_name(command) in _CARRIERS
 
 
 def _skip(carrier: _Carrier, argv: Sequence[str], index: int) -> int | None:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from itertools import takewhile
 from typing import NamedTuple
 
 from hvdlaunch.launchers.lines.carriers import command_start
@@ -15,6 +16,7 @@ from hvdlaunch.launchers.lines.names import (
     python_module,
 )
 from hvdlaunch.launchers.lines.split import split_line
+from hvdlaunch.launchers.lines.steps import is_set_up
 from hvdlaunch.launchers.lines.user_settings import as_variables, number_of
 from hvdlaunch.util.console import count
 
@@ -24,7 +26,9 @@ TASK_VARIABLE = re.compile(
     r"|\$\{?(RANDOM|BASHPID|CUDA_VISIBLE_DEVICES|SLURM_STEP_GPUS|\$)"
 )
 NODE_RANK = re.compile(r"--(node|machine)[-_]rank[=\s]+\S+")
+TORCHRUN_VARIABLE = re.compile(r"(?<![A-Z])PET_[A-Z]")  # each stands for one of its options
 
+_LOOPBACK = re.compile(r"(localhost|127(\.[0-9]+){3}|\[?::1\]?)(:.*)?")
 _DASHES = "\u2010-\u2015\u2212\ufe58\ufe63\uff0d"
 _TYPESET_OPTION = re.compile(rf"-*[{_DASHES}][{_DASHES}-]*[A-Za-z].*|--?[A-Za-z][\w-]*[{_DASHES}].*")
 
@@ -84,7 +88,15 @@ def contained(argv: Sequence[str]) -> Sequence[str]:
 def inner_launcher(argv: Sequence[str]) -> Sequence[str] | None:
     """The command of the launcher that a task's command starts, if it starts one without a shell."""
     argv = contained(argv)
-    return argv if _name_of(argv) else None
+    return argv if _name_of(argv) and not starts_no_training(argv) else None
+
+
+def starts_no_training(argv: Sequence[str]) -> bool:
+    """Whether it is a launcher that only prints its version, say, which any number of tasks may do."""
+    if launcher_in(argv):
+        return is_set_up(split_line(argv, is_python))
+    own = takewhile(lambda word: not word.endswith(".py"), argv)
+    return bool(_name_of(argv)) and any(word in ("-h", "--help", "--version") for word in own)
 
 
 def awaited_nodes(argv: Sequence[str]) -> tuple[int, int] | None:
@@ -119,6 +131,28 @@ def started_too_often(argv: Sequence[str], tasks: int, per_node: int) -> Fault |
         return Fault(message, "give it the job's number of nodes, unless you want separate jobs", sure=False)
     fix = "start it once on each node: ask for --ntasks-per-node=1 with no --ntasks, and all of a node's CPUs"
     return Fault(message, fix, sure=bool(awaited and awaited[1] > 1) or _clash(name, argv))
+
+
+def never_meet(argv: Sequence[str], tasks: int, per_node: int) -> Fault | None:
+    """For a torchrun that each task runs. Its default rendezvous, static, needs ranks and an address."""
+    awaited = awaited_nodes(argv)
+    if _name_of(argv) != "torchrun" or not awaited or not 1 < awaited[0] <= tasks:
+        return None
+    line = split_line(argv, is_python)
+    may_follow = line.doubt or "".join(line.program[:1]).startswith("$")
+    if may_follow or line.has("standalone") or line.value("rdzv-backend") not in (None, "static"):
+        return None
+    rank = line.value("node-rank")
+    address = line.value("rdzv-endpoint") or line.value("master-addr") or "127.0.0.1"
+    fix = "give it --rdzv_backend=c10d --rdzv_endpoint=HOST:29500, where HOST is the job's first node"
+    if rank is None or rank.isdecimal():
+        message = f"each of the {tasks} copies of torchrun has node rank {rank or 0}, so the job hangs"
+        # A number may be what we made of a variable that the task's shell changes.
+        return Fault(message, fix, sure=rank is None)
+    if per_node < tasks and _LOOPBACK.fullmatch(address):
+        message = f"each node's torchrun looks for the first at {address}, which is itself, so the job hangs"
+        return Fault(message, fix, sure=False)  # a tunnel may lead from there
+    return None
 
 
 def _whole_job_each_time(line: Line, tasks: int, per_node: int) -> Fault | None:

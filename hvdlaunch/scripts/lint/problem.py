@@ -21,6 +21,7 @@ RULES: dict[str, Level] = {
     "missing-srun": "error",
     "repeated-launcher": "error",
     "early-rank": "error",
+    "no-rendezvous": "error",
     "np-mismatch": "warning",
     "ranks-vs-gpus": "warning",
     "gpus-per-task": "warning",

@@ -27,8 +27,10 @@ def lint(source: Source, fabric: str = "auto") -> list[Problem]:
 
 
 def problems_of(script: Script) -> list[Problem]:
-    modules = (file_rules, typography_rules, shape_rules, task_rules, launch_rules, setting_rules)
-    problems = {problem for module in modules for rule in module.RULES for problem in rule(script)}
+    modules = (typography_rules, shape_rules, task_rules, launch_rules, setting_rules)
+    found = (problem for module in modules for rule in module.RULES for problem in rule(script))
+    problems = {problem for problem in found if problem.line <= script.last_live_line}
+    problems |= {problem for rule in file_rules.RULES for problem in rule(script)}
     firsts = _first_lines(script.source.lines)
     silenced = set()
     for written, applies, name in _silencers(script.source.lines):

@@ -11,14 +11,19 @@ from hvdlaunch.launchers.lines.split import split_text
 from hvdlaunch.launchers.lines.steps import is_set_up
 from hvdlaunch.launchers.lines.user_settings import variables_of
 from hvdlaunch.scripts.directives import Directives, read_directives, whole_number
-from hvdlaunch.scripts.launches import Launch, Survey, survey
-from hvdlaunch.scripts.other_files import OtherFiles
+from hvdlaunch.scripts.launches import Launch, Survey
+from hvdlaunch.scripts.other_files import OtherFiles, survey_with_sourced
 from hvdlaunch.scripts.schedulers import other_scheduler
 from hvdlaunch.scripts.source import Source, foreign_language
 from hvdlaunch.scripts.syntax import Word
 from hvdlaunch.scripts.variables import Variables, expand, value_pattern
 
 _HYDRA = re.compile(r"(?i)mpich|mvapich|intel-?mpi|\bimpi|I_MPI_|-genv|-ppn|hydra")
+_COUNT = re.compile(r"(SLURM|SRUN)_\w*(TASKS|NPROCS|NODES)\w*")
+_UNSETS_COUNTS = re.compile(
+    rf"(?m)^[^#\n]*\b(?:(?:unset|export +-n|env +(?:-u|--unset))\b[^\n;&|]{{0,500}}?"
+    rf"(?:{_COUNT.pattern}|\$)|env +-i\b)"
+)
 _INTO_CONTAINER = re.compile("^(APPTAINER|SINGULARITY)ENV_")
 
 
@@ -73,7 +78,7 @@ class Script:
         self.foreign = other_scheduler(source.code.chars)
         self.directives = directives or read_directives(source.code.chars)
         self.allocation = _allocation(self.directives)
-        self.survey = found or (Survey() if self.language else survey(source.code))
+        self.survey = found or (Survey() if self.language else survey_with_sourced(source))
         self.files = OtherFiles(source.path)
         assignments = [each for text in self.survey.texts for each in text.assignments]
         self._variables = Variables(assignments, source.code.budget)
@@ -86,6 +91,26 @@ class Script:
     def names_hydra(self) -> bool:
         """Whether its mpirun seems to be MPICH's or Intel's, not Open MPI's."""
         return bool(_HYDRA.search(self.live_text))
+
+    @functools.cached_property
+    def last_live_line(self) -> int:
+        """What follows an `exit` that is always reached can do no harm."""
+        for text in self.survey.texts[:1]:
+            if dead := next((each for each in text.commands if each.dead), None):
+                return max(
+                    text.text.line_number(dead.words[0].start) - 1, text.text.line_number(text.end - 1)
+                )
+        return len(self.source.lines) + 1
+
+    @functools.cached_property
+    def resets_counts(self) -> bool:
+        """Whether it changes the variables that bring the job's counts to a launcher."""
+        texts = [*self.survey.texts, *(each.texts[0] for each in self.files.sourced_by(self.survey))]
+        names = [each.name for text in texts for each in text.assignments]
+        names += [each.name for each in self.settings]
+        return any(map(_COUNT.fullmatch, names)) or any(
+            _UNSETS_COUNTS.search(each.text.chars) for each in texts
+        )
 
     def _step(self, launch: Launch) -> Step | None:
         line = split_text(resolved_argv(launch.words, self._variables, self.allocation))

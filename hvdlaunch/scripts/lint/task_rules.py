@@ -3,7 +3,13 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from hvdlaunch.launchers.lines.faults import awaited_nodes, inner_launcher, started_too_often
+from hvdlaunch.launchers.lines.faults import (
+    TORCHRUN_VARIABLE,
+    awaited_nodes,
+    inner_launcher,
+    never_meet,
+    started_too_often,
+)
 from hvdlaunch.launchers.lines.names import base_name, is_python, launcher_in, python_module
 from hvdlaunch.scripts.lint.problem import Problem
 from hvdlaunch.scripts.lint.script import Script
@@ -23,10 +29,13 @@ _DYNAMIC = re.compile(r"rdzv[-_]backend[= ](?!static)")  # the rendezvous deals 
 
 def launchers_and_tasks(script: Script) -> Iterator[Problem]:
     tasks = Tasks(script)
+    has_more_options = any(map(TORCHRUN_VARIABLE.search, tasks.texts))
     for start in tasks.starts:
         for inner in start.inner:
-            yield from _repeated_launcher(start, inner)
-            yield from _early_rank(start, inner)
+            found = [*_repeated_launcher(start, inner), *_early_rank(start, inner)]
+            yield from found
+            if not (found or has_more_options or inner.has_more_options):
+                yield from _no_rendezvous(start, inner)
             yield from _too_few_tasks(start, inner, script)
     nodes = script.allocation.nodes or 0
     if nodes > 1 and not any(start.spreads for start in tasks.starts) and not _may_reach_out(script, tasks):
@@ -44,12 +53,23 @@ def _repeated_launcher(start: Start, inner: Inner) -> Iterator[Problem]:
     # Code that tells its tasks apart may start it in one of them, or give each a job of its own.
     if inner.varies and (inner.conditional or not awaited or awaited[1] == 1):
         return
+    if inner.by_node and inner.conditional and start.per_node == 1:
+        return
     fault = started_too_often(argv, start.tasks or start.per_node, start.per_node)
     if fault and (fault.sure or start.per_node > 1):  # one on each node may be meant as a job on each
         sure = (
             fault.sure and bool(start.tasks) and not (start.conditional or inner.conditional or inner.varies)
         )
         yield _problem(start, inner.place, "repeated-launcher", fault.message, fault.fix, sure)
+
+
+def _no_rendezvous(start: Start, inner: Inner) -> Iterator[Problem]:
+    """Never sure: the job's environment may hold more options, which `run` will see."""
+    argv = inner_launcher(inner.argv)
+    if not argv or not start.tasks or (inner.conditional and (inner.varies or inner.by_node)):
+        return
+    if fault := never_meet(argv, start.tasks, start.per_node or start.tasks):
+        yield _problem(start, inner.place, "no-rendezvous", fault.message, fault.fix)
 
 
 def _early_rank(start: Start, inner: Inner) -> Iterator[Problem]:

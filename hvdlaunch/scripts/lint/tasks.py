@@ -1,25 +1,35 @@
 """Following each launch to what its tasks run: directly, in shell code, or in a helper script."""
 
+import fnmatch
 import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from hvdlaunch.launchers.lines.carriers import shell_operand
-from hvdlaunch.launchers.lines.faults import NODE_RANK, TASK_VARIABLE, contained, inner_launcher
+from hvdlaunch.launchers.lines.faults import (
+    NODE_RANK,
+    TASK_VARIABLE,
+    TORCHRUN_VARIABLE,
+    contained,
+    inner_launcher,
+    starts_no_training,
+)
 from hvdlaunch.launchers.lines.line import Line
 from hvdlaunch.launchers.lines.split import split_text
 from hvdlaunch.launchers.lines.steps import is_set_up
 from hvdlaunch.scripts.directives import TASK_OPTIONS, whole_number
 from hvdlaunch.scripts.launches import Launch, Survey
-from hvdlaunch.scripts.lint.script import Script, resolved, resolved_argv
-from hvdlaunch.scripts.syntax import UNKNOWN, Assignment, Syntax, Word
+from hvdlaunch.scripts.lint.script import Allocation, Script, resolved, resolved_argv
+from hvdlaunch.scripts.syntax import UNKNOWN, Assignment, Guard, Syntax, Word
 from hvdlaunch.scripts.text import Text
 from hvdlaunch.scripts.variables import Variables
 
 # A task's variable that the batch shell has expanded becomes this and the rest of its name.
 EARLY = "BATCH_SHELL_"
 _OF_A_TASK = re.compile(r"\$(?:SLURM_(PROCID|NODEID|LOCALID)\b|\{SLURM_(PROCID|NODEID|LOCALID)(?::?-\w*)?\})")
+_NODE_VARIABLE = re.compile(r"SLURM_NODEID|SLURMD_NODENAME|HOSTNAME|hostname(?!s)|NODE_RANK")
+_ARGUMENT = re.compile(r"\$([1-9])|\$\{([1-9])\}")
 _KEPT = "\x01"  # a dollar sign that quotes keep for a later shell
 _NO_CHOICE = re.compile(rf"(?m)^\s*(#|echo\b|(export\s+)?(NODE|MACHINE)_RANK=).*|{NODE_RANK.pattern}")
 
@@ -32,6 +42,8 @@ class Inner:
     place: str = ""  # the helper script and line that it is on
     conditional: bool = False
     varies: bool = False  # its code reads a variable that tells the tasks apart
+    by_node: bool = False  # or one that tells the nodes apart
+    has_more_options: bool = False  # its code sets torchrun's options by variables
 
 
 @dataclass(frozen=True)
@@ -93,6 +105,10 @@ class Tasks:
         """Its tasks, and the fewest that its fullest node can have."""
         job = self._script.allocation
         given = {each.name: whole_number(each.value) for each in line.options()}
+        if self._script.resets_counts:
+            if not given.keys() & {"ntasks", "np"}:
+                return None, None
+            job = Allocation()
         if self._script.directives.heterogeneous or given.keys() & {"nodelist", "map-by", "host", "hostfile"}:
             return None, None
         nodes = given.get("nodes", job.nodes)
@@ -118,7 +134,7 @@ class Tasks:
 
     def _inner(self, line: Line, launch: Launch, variables: Variables) -> Iterator[Inner]:
         program = contained(line.program) if not line.doubt else ()
-        if not program:
+        if not program or starts_no_training(program):
             return
         index, is_code = shell_operand(program) or (0, False)
         if index == len(program):
@@ -135,7 +151,7 @@ class Tasks:
             and (index or "." in program[0] or "/" in program[0])
             and (other := self._script.files.read(program[index]))
         ):
-            yield from self._in_text(other[1].texts[0], variables, f"{other[0]}:")
+            yield from self._in_text(other[1].texts[0], variables, f"{other[0]}:", program[index + 1 :])
         else:
             yield Inner(program)
 
@@ -144,19 +160,36 @@ class Tasks:
         text = Text(code.replace(UNKNOWN, "$(:)").replace(_KEPT, "$"), self._budget)
         return self._in_text(Syntax(text), variables, "")
 
-    def _in_text(self, syntax: Syntax, outer: Variables, path: str) -> Iterator[Inner]:
+    def _in_text(
+        self, syntax: Syntax, outer: Variables, path: str, arguments: Sequence[str] = ()
+    ) -> Iterator[Inner]:
         self._budget.spend(len(syntax.text.chars))
         variables = Variables(
             [_with_words(each, early=False) for each in syntax.assignments], self._budget, outer
         )
-        varies = bool(TASK_VARIABLE.search(_NO_CHOICE.sub("", syntax.text.chars)))
+        choosing = _NO_CHOICE.sub("", syntax.text.chars)
+        varies, by_node = bool(TASK_VARIABLE.search(choosing)), bool(_NODE_VARIABLE.search(choosing))
+        has_more_options = bool(TORCHRUN_VARIABLE.search(choosing))
         may_leave = False
         for command in syntax.commands:
             may_leave = may_leave or (command.conditional and command.words[0].pattern in ("exit", "exec"))
+            if command.dead or (command.guard and _is_not_taken(command.guard, variables, arguments)):
+                continue
             words = [_as_read(word, False) for word in command.words]
             place = path and f"{path}{syntax.text.line_number(command.words[0].start)}"
             argv = contained(resolved_argv(words, variables, self._script.allocation))
-            yield Inner(argv, place, command.conditional or may_leave or command.misparsed, varies)
+            conditional = command.conditional or may_leave or command.misparsed
+            yield Inner(argv, place, conditional, varies, by_node, has_more_options)
+
+
+def _is_not_taken(guard: Guard, variables: Variables, arguments: Sequence[str]) -> bool:
+    """Whether the helper's arguments lead past a branch."""
+    given = {str(number): word for number, word in enumerate(arguments, 1)}
+    values = variables.expand(re.sub(r"^\$\{([1-9]):?-.*\}$", r"$\1", guard.subject))
+    values = [_ARGUMENT.sub(lambda match: given.get(match[1] or match[2], "$"), each) for each in values]
+    if any("$" in each for each in (*values, *guard.patterns)):
+        return False
+    return not any(fnmatch.fnmatchcase(value, pattern) for value in values for pattern in guard.patterns)
 
 
 def _with_words(assignment: Assignment, early: bool) -> Assignment:

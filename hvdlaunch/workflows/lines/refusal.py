@@ -12,9 +12,11 @@ import psutil
 from hvdlaunch.backends.slurm import allocation
 from hvdlaunch.launchers.lines.faults import (
     NODE_RANK,
+    TORCHRUN_VARIABLE,
     Fault,
     asks_to_oversubscribe,
     awaited_nodes,
+    never_meet,
     started_too_often,
 )
 from hvdlaunch.launchers.lines.line import Line, Option, Part
@@ -65,7 +67,8 @@ def fault_of_line(line: Line, env: Mapping[str, str]) -> Fault | None:
         return None
     if line.launcher == "torchrun":
         return _waits_for_ever(line.argv(), 1, env)
-    inner = launcher_of_tasks(line.program, env, working_folder(line))
+    may_set_options = line.has("task-prolog") or any(map(TORCHRUN_VARIABLE.search, line.argv()))
+    inner = None if may_set_options else launcher_of_tasks(line.program, env, working_folder(line))
     if line.launcher != "srun":
         job, each = allocation.present(env), stated_per_node(line)
         nodes = len(job.hosts) if job else 1
@@ -150,9 +153,10 @@ def too_few_slots(session: Session, line: Line) -> Fault | None:
 def _fault_of_tasks(
     inner: Sequence[str] | None, tasks: int, per_node: int, env: Mapping[str, str]
 ) -> Fault | None:
-    if not inner or not tasks or any(name.startswith("PET_") for name in env):  # these are torchrun's options
+    if not inner or not tasks or any(map(TORCHRUN_VARIABLE.search, env)):
         return None
-    return started_too_often(inner, tasks, per_node) or _waits_for_ever(inner, tasks, env)
+    fault = started_too_often(inner, tasks, per_node) or _waits_for_ever(inner, tasks, env)
+    return fault or never_meet(inner, tasks, per_node)
 
 
 def _waits_for_ever(argv: Sequence[str], started: int, env: Mapping[str, str]) -> Fault | None:

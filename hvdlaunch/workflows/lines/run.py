@@ -2,11 +2,13 @@
 
 import errno
 import os
+import re
+import shutil
 import signal
 import sys
 from collections.abc import Sequence
 
-from hvdlaunch.launchers.lines.carriers import command_start
+from hvdlaunch.launchers.lines.carriers import command_start, exported_functions, is_carrier
 from hvdlaunch.launchers.lines.horovodrun_options import ELASTIC
 from hvdlaunch.launchers.lines.line import Line
 from hvdlaunch.launchers.lines.names import launcher_in
@@ -29,6 +31,9 @@ def run_line(spec: JobSpec, argv: Sequence[str]) -> int:
     """`argv` ends our own command line. What is not a training launch replaces this process."""
     if not argv:
         return 0
+    if _is_function(argv[0]):
+        remark(f"{argv[0]} is a shell function: the line runs unchanged, with no preflight and no pinning")
+        return become(["bash", "-c", '"$@"', "bash", *argv])
     start = command_start(argv)
     if not launcher_in(argv[start:]):
         return become(argv)
@@ -56,6 +61,15 @@ def run_line(spec: JobSpec, argv: Sequence[str]) -> int:
     return launch_line(spec, line)
 
 
+def _is_function(name: str) -> bool:
+    """Whether the bare line would have called an exported function, which our prefix has bypassed."""
+    code = exported_functions(os.environ).get(name)
+    if code is None or re.search(r"(?i)hvdlaunch\S* run\b", code):  # then it is the function that calls us
+        return False
+    # The shell puts the program that it starts in $_, except under `exec`. Carriers call no function.
+    return "_" in os.environ and not is_carrier(os.environ["_"])
+
+
 def _other_scheduler() -> str | None:
     """Its launchers take their nodes from it, where our agents cannot follow."""
     found = (name for name, variables in _JOB_VARIABLES.items() if all(map(os.environ.get, variables)))
@@ -80,6 +94,8 @@ def become(argv: Sequence[str]) -> int:
     with open("/proc/self/environ", "rb") as file:
         entries = [entry.partition(b"=") for entry in file.read().split(b"\0")]
     env = {name: value for name, equals, value in entries if name and equals}
+    if b"_" in env:
+        env[b"_"] = os.fsencode(shutil.which(argv[0]) or argv[0])
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     try:

@@ -7,14 +7,22 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from hvdlaunch.launchers.lines.carriers import shell_operand
-from hvdlaunch.launchers.lines.faults import NODE_RANK, TASK_VARIABLE, contained, inner_launcher
+from hvdlaunch.launchers.lines.faults import (
+    NODE_RANK,
+    TASK_VARIABLE,
+    TORCHRUN_VARIABLE,
+    contained,
+    inner_launcher,
+    starts_no_training,
+)
 from hvdlaunch.util.errors import InputError
 
 MAX_SCRIPT_BYTES = 64 * 1024  # a larger one is not worth a wait before each launch
 _MAX_DEPTH = 3
 
 _NO_CHOICE = re.compile(rf"(?m)^\s*(#|echo\b|(export\s+)?(NODE|MACHINE)_RANK=).*|{NODE_RANK.pattern}")
-_CHOICE = re.compile(r"\b(if|case|while|until|function|test|mkdir(?! -p))\b|\|\||\(\)|\[ ")
+_CHOICE = re.compile(r"\b(if|case|while|until|function|test|mkdir(?! -p))\b|\|\||\(\)|\[ |(?<!\$)\(\(")
+_SOURCED = re.compile(r"""(?<![^\s;&(])(?:source|\.)[ \t]+["']?([^\s;&|"']+)""")
 _OR_GIVE_UP = re.compile(r"(?m)^([ \t]*(?:cd|source|module) [^|\n]*)\|\| *exit[ 0-9]*$")
 _OF_THE_STEP = re.compile(r"SLURM_(?!JOB_).*|.*RANK.*")
 
@@ -24,10 +32,17 @@ def launcher_of_tasks(
 ) -> Sequence[str] | None:
     """Its command, with `$NAME` left in for what only the task will know."""
     argv = contained(program)
-    if not argv or inner_launcher(argv):
-        return argv or None
+    if not argv or starts_no_training(argv):
+        return None
+    if inner_launcher(argv):
+        return argv
     code = _OR_GIVE_UP.sub(r"\1", _code(argv, env, folder)) if depth < _MAX_DEPTH else ""
     if not re.search(r"run|exec|launch|deepspeed|\.sh", code) or _tells_tasks_apart(code):
+        return None
+    sourced = (
+        shell_script(os.path.join(folder, os.path.expandvars(each))) for each in _SOURCED.findall(code)
+    )
+    if any(map(TORCHRUN_VARIABLE.search, (code, *sourced))):
         return None
     found = (launcher_of_tasks(command, env, folder, depth + 1) for command in _sure_commands(code, env))
     return next(filter(None, found), None)
@@ -76,7 +91,11 @@ def _sure_commands(code: str, env: Mapping[str, str]) -> list[list[str]]:
         variables = Variables(syntax.assignments, text.budget)
         for command in syntax.commands:
             is_optional = command.conditional and has_choice
-            if command.argv[0] in ("exit", "return") or (command.argv[0] == "exec" and is_optional):
+            if (
+                command.dead
+                or command.argv[0] in ("exit", "return")
+                or (command.argv[0] == "exec" and is_optional)
+            ):
                 break
             if not (command.misparsed or is_optional):
                 words = []

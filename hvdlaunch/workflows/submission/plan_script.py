@@ -9,6 +9,7 @@ from pathlib import Path
 
 import msgspec
 
+from hvdlaunch.launchers.lines.carriers import exported_functions
 from hvdlaunch.model.plan import Directive, Plan
 from hvdlaunch.model.spec import JobSpec
 from hvdlaunch.planning.directives import directive_line, explicit_arguments
@@ -51,7 +52,7 @@ def plan_script(
     own = _own_directives(source)
     added = added_directives(spec, own, path.name, more_directives)
     spec, secrets = without_secrets(spec)
-    found = examine(source)
+    found = examine(source, exported_functions(os.environ))
     # The job is judged as it will be queued, with what options and the profile add.
     queued = [*own.found, *(ScriptDirective(each.name, each.value or "", 1) for each in added)]
     script = Script(source, spec.settings.network.fabric, found, replace(own, found=queued))
@@ -60,10 +61,10 @@ def plan_script(
     preamble = pinned_preamble(_as_variable(spec), own_path, is_bash=interpreter(source.chars) == "bash")
     wrapping = wrap(source, preamble, renew=True, found=found)
     remarks = [*report(wrapping), *findings]
-    if not wrapping.launches:
+    if not wrapping.launches and not any(miss.reason == "function" for miss in found.misses):
         problem = "\n".join([f"{path} was not submitted: it has no launch that can be pinned", *remarks])
         raise InputError(problem, "or queue it as it is with sbatch")
-    if not own.found and all(launch.job for launch in wrapping.launches):
+    if not own.found and wrapping.launches and all(launch.job for launch in wrapping.launches):
         problem = f"{path} is not a job: it submits the one at line {wrapping.launches[0].line}"
         raise InputError(problem, f"`hvdlaunch wrap --in-place {path}`, then run it as you did")
     # Options go on sbatch's command line, which beats the script's lines. The profile only fills gaps.

@@ -6,6 +6,7 @@ from hvdlaunch.launchers.lines.faults import (
     asks_to_oversubscribe,
     awaited_nodes,
     inner_launcher,
+    never_meet,
     started_too_often,
     typographic_dash,
 )
@@ -114,4 +115,24 @@ def test_the_nodes_that_a_launcher_waits_for(text, expected):
 )
 def test_a_launcher_that_every_task_starts(text, tasks, per_node, sure):
     fault = started_too_often(text.split(), tasks, per_node)
+    assert (fault and fault.sure) == sure
+
+
+@pytest.mark.parametrize(
+    ("options", "per_node", "sure"),
+    [
+        ("", 1, True),
+        ("--master_addr a", 1, True),
+        ("--rdzv_backend static --rdzv_endpoint a:1", 1, True),
+        ("--master_addr a --node_rank 0", 1, False),
+        ("--master_addr localhost --node_rank $R", 1, False),
+        ("--master_addr localhost --node_rank $R", 2, None),
+        ("--master_addr a --node_rank $R", 1, None),
+        ("--master_addr localhost --rdzv_backend c10d --rdzv_endpoint a:1", 1, None),
+        ("--rdzv_backend $B", 1, None),
+        ("$MORE", 1, None),
+    ],
+)
+def test_copies_of_torchrun_that_never_meet(options, per_node, sure):
+    fault = never_meet(f"torchrun --nnodes 2 {options} a.py".split(), 2, per_node)
     assert (fault and fault.sure) == sure

@@ -27,7 +27,7 @@ CASES = {
     "job15.sh": (set(), "queues", "job15.sh:3: wrapped"),
     "job17.sh": ({("other-scheduler", 2)}, "refuses", "written for PBS, and aprun cannot"),
     "job19.sh": (set(), "queues", "job19.sh:5: wrapped"),  # only the nodes can tell that eth9 is absent
-    "job21.sh": (set(), "queues", "job21.sh:4: wrapped"),
+    "job21.sh": ({("no-rendezvous", 4)}, "warns", "has node rank 0"),
     "job23.sh": ({("broken-continuation", 5)}, "warns", "a comment follows the backslash"),
     "job25.sh": ({("early-rank", 8)}, "refuses", "--machine_rank 0"),
     "job27.sh": ({("repeated-launcher", 6)}, "refuses", "job27-helper.sh:2"),

@@ -9,6 +9,9 @@ from tests.support.wrapping import source
 
 ONE, TWO = "-N 2 --ntasks-per-node 1", "-N 2 --ntasks-per-node 2"
 TORCHRUN = "torchrun --nnodes 2 --nproc_per_node 2"
+MEETS = f"{TORCHRUN} --rdzv_backend c10d --rdzv_endpoint a:1"
+STAGES = "case $1 in\n prep|other) python a.py;;\n tr*) torchrun a.py;;\nesac"
+FIRST_NODE = 'if [ "$SLURM_NODEID" = 0 ]; then mpirun -np 2 python a.py; fi'
 ACCELERATE = "accelerate launch --num_machines 2 --num_processes 4"
 EN, EM, MINUS, NO_BREAK = "\u2013", "\u2014", "\u2212", "\u00a0"
 
@@ -36,6 +39,23 @@ FAULTS = {
         (TWO, f"srun bash <<E\n{TORCHRUN} a.py\nE"),
         (TWO, "srun bash helper.sh", f"echo $SLURM_PROCID\nexec {TORCHRUN} a.py"),
         (TWO, "source ./helper.sh", f"srun {TORCHRUN} a.py"),
+        (TWO, "srun bash helper.sh", FIRST_NODE),
+        (TWO, "srun bash helper.sh train", STAGES),
+        (TWO, "srun bash helper.sh $1", STAGES),
+        (TWO, "srun bash helper.sh a", '[ "$1" = b ] || torchrun a.py'),
+        (TWO, "srun bash helper.sh a", 'if [ "$1" = b ]; then :; else torchrun a.py; fi'),
+        (TWO, "srun torchrun a.py --help"),
+        (TWO, "export SRUN_CPUS_PER_TASK=2; echo SLURM_NTASKS=1; srun mpirun python a.py"),
+        (TWO, "unset SLURM_NTASKS; srun -N2 -n4 mpirun python a.py"),
+        (TWO, "(exit 1); exit | cat; exec >log 2>&1; exec {fd}>lock\nsrun mpirun python a.py"),
+    ],
+    "no-rendezvous": [
+        (ONE, f"srun {TORCHRUN} a.py"),
+        (ONE, f"timeout 25 srun {TORCHRUN} --master_addr=localhost a.py"),
+        (ONE, f"srun {TORCHRUN} --rdzv_endpoint a:1 a.py"),
+        (ONE, f"srun {TORCHRUN} --master_addr a --node_rank 0 a.py"),
+        (ONE, f"srun bash -c '{TORCHRUN} --node_rank $SLURM_NODEID a.py'"),
+        (ONE, "srun ./helper.sh", "python -m torch.distributed.launch --nnodes 2 a.py"),
     ],
     "early-rank": [
         (ONE, f"srun {TORCHRUN} --node_rank=$SLURM_NODEID a.py"),
@@ -82,10 +102,27 @@ FAULTS = {
     ],
 }  # fmt: skip
 SOUND = [
-    (ONE, f"srun {TORCHRUN} a.py"),
-    ("-N 2", f"srun {TORCHRUN} a.py"),
-    (TWO, f"srun --ntasks-per-node=1 {TORCHRUN} a.py"),
-    (TWO, f"srun -n 2 {TORCHRUN} a.py"),
+    (ONE, f"srun {MEETS} a.py"),
+    ("-N 2", f"srun {MEETS} a.py"),
+    (TWO, f"srun --ntasks-per-node=1 {MEETS} a.py"),
+    (TWO, f"srun -n 2 {MEETS} a.py"),
+    (ONE, f"srun {TORCHRUN} $MORE a.py"),
+    (ONE, f"export PET_RDZV_BACKEND=c10d; srun {TORCHRUN} a.py"),
+    (ONE, "srun ./helper.sh", f"export PET_NODE_RANK=$SLURM_NODEID\n{TORCHRUN} --master_addr a a.py"),
+    (TWO, "srun mpirun --version; srun mpiexec -V; srun torchrun --help; srun horovodrun --check-build"),
+    (TWO, "srun deepspeed -h; srun accelerate launch --multi_gpu --help; srun bash -c 'mpirun --version'"),
+    (TWO, f"srun python a.py\nexit $?\nsrun {TORCHRUN} a.py\nmpirun {EN}np 2 a"),
+    (TWO, f"exec srun python a.py >log 2>&1\nsrun {TORCHRUN} a.py"),
+    (TWO, "srun ./helper.sh", "exec python a.py\nmpirun a"),
+    (TWO, f"export SLURM_NTASKS=2 SLURM_NTASKS_PER_NODE=1\nsrun {MEETS} a.py"),
+    (TWO, f"unset SLURM_NTASKS SLURM_NTASKS_PER_NODE\nsrun {MEETS} a.py"),
+    (TWO, f"env -u SLURM_NTASKS srun {MEETS} a.py"),
+    (TWO, f"SLURM_NTASKS=2 srun {MEETS} a.py"),
+    (TWO, f". ./helper.sh; srun {MEETS} a.py", "export SLURM_NTASKS=2"),
+    (ONE, "srun bash helper.sh", FIRST_NODE),
+    (TWO, "srun bash helper.sh prep", STAGES),
+    (TWO, "srun ./helper.sh prep", 'M=$1\nif [ "$M" = train ]; then torchrun a.py; fi'),
+    (TWO, "srun ./helper.sh prep", "[[ $1 == train ]] && torchrun a.py"),
     (TWO, "srun torchrun --nnodes 4 --rdzv_backend c10d a.py"),
     (TWO, "srun -N1 -n1 mpirun python a.py"),
     (TWO, "srun python a.py --launcher torchrun"),
@@ -99,10 +136,10 @@ SOUND = [
     (ONE, "torchrun --nnodes $1 a.py"),
     (ONE, "deepspeed --hostfile hosts --num_nodes 2 a.py"),
     (ONE, "accelerate launch --config_file a.yaml a.py"),
-    (ONE, f"srun bash -c '{TORCHRUN} --node_rank $SLURM_NODEID a.py'"),
+    (ONE, f"srun bash -c '{TORCHRUN} --master_addr a --node_rank $SLURM_NODEID a.py'"),
     (ONE, f'L="{ACCELERATE} --machine_rank \\$SLURM_PROCID"\nsrun bash -c "$L a.py"'),
-    (ONE, f"srun bash <<'E'\n{TORCHRUN} --node_rank $SLURM_NODEID a.py\nE"),
-    (ONE, f"R=$SLURM_NODEID\nsrun bash -c 'R=$SLURM_NODEID; {TORCHRUN} --node_rank $R a.py'"),
+    (ONE, f"srun bash <<'E'\n{TORCHRUN} --master_addr a --node_rank $SLURM_NODEID a.py\nE"),
+    (ONE, f"R=$SLURM_NODEID\nsrun bash -c 'R=$SLURM_NODEID; {TORCHRUN} --master_addr a --node_rank $R a.py'"),
     (ONE, f"srun {TORCHRUN} --rdzv_backend c10d --node_rank $SLURM_NODEID a.py"),
     ("-N 2 --exclusive", "mpirun -np 8 python a.py"),
     ("-N 2", "mpirun -np 128 python a.py"),
@@ -140,6 +177,21 @@ def test_each_fault_is_found_alone(rule, case):
 @pytest.mark.parametrize("case", SOUND)
 def test_lookalikes_that_work_have_no_finding(case):
     assert rules(*case) == set()
+
+
+@pytest.mark.parametrize(
+    ("before", "sure"),
+    [
+        ("cd a || exit", True),
+        ("if [ ! -d a ]; then exit 1; fi", True),
+        ("[ -e done ] && exit 0", False),
+        ("if true; then python a.py; exit; fi", False),
+        ("[ $1 ] && exec python a.py", False),
+    ],
+)
+def test_a_fault_is_not_sure_where_the_script_may_end_well_before_it(before, sure):
+    (problem,) = lint(source(f"#!/bin/bash\n#SBATCH -N1 -n2\n{before}\nsrun mpirun ./a\n"))
+    assert (problem.rule, problem.sure) == ("repeated-launcher", sure)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])

@@ -69,6 +69,7 @@ MISTAKES = [
     ("other-scheduler", 5, "-c8", "-c8\n#$ -cwd"),
     ("missing-srun", 7, LAUNCH, "torchrun --nnodes 2"),
     ("repeated-launcher", 7, LAUNCH, "srun torchrun --nnodes 2"),
+    ("no-rendezvous", 7, LAUNCH, "srun -n2 torchrun --nnodes 2"),
     ("early-rank", 7, "train.py", "train.py --rank $SLURM_PROCID"),
     ("unknown-rule", 6, EXPORT, "# hvdlaunch: disable=crfl"),
     ("not-checked", 1, "bash", "tcsh"),
