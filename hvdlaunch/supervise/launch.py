@@ -66,6 +66,7 @@ class Launch:
         self._pending: dict[int, tuple[float, set[str]]] = {}  # when to pass a signal on, and who got it
         self._stop: tuple[int, str] | None = None
         self._ended_ranks: set[int] = set()  # those that we asked to end
+        self._leftovers: dict[int, int] | None = None  # their work, until they are killed
         self._abandoned = False  # the user is not kept waiting for a reader that has stopped
         self._released = threading.Event()
         self._start_deadline = math.inf
@@ -135,6 +136,8 @@ class Launch:
             self._notify(lambda watcher: watcher.prepare(self))
             with passing_on_ctrl_z(self._children.signal):
                 self._follow(len(commands))
+            if self._stop and self.started_at is None:  # no program has run, so what is left is ours
+                self._children.kill_groups()
             if any(self._statuses) or self._steps:
                 self._kill("the launcher has ended")
             else:
@@ -164,6 +167,8 @@ class Launch:
             if now >= next_tick and self._inbox.empty():
                 if not self._steps and len(self._statuses) < processes:
                     self._tick()
+                elif self._leftovers is not None and len(self._statuses) < processes:
+                    self._look_at_leftovers()
                 next_tick = time.monotonic() + 1
 
     def _tick(self) -> None:
@@ -182,9 +187,7 @@ class Launch:
             if self.nodes:  # they wait for a rank that will never come
                 self._end(signal.SIGTERM)
             return
-        answers = self.reach("launch.work")
-        work = {rank: msgspec.convert(each, Work) for listed in answers.values() for rank, each in listed}
-        unseen = {rank for rank, node in self.nodes.items() if node not in answers}
+        work, unseen = self._work()
         gone = self.nodes.keys() - unseen - {rank for rank, each in work.items() if each.alive}
         # srun's report may be of a step that a rank started, and an exit handler may have changed a status.
         of_node = self.order.route.launcher == "torchrun"
@@ -197,6 +200,21 @@ class Launch:
         if reason := self.survivors.why_end(work, unseen):
             remark(f"ending the job: {reason}")
             self._end(signal.SIGTERM)
+
+    def _look_at_leftovers(self) -> None:
+        """An idle child of a rank that we have ended may hold its output open, and so the launcher."""
+        work, unseen = self._work()
+        files = {rank: each.files for rank, each in work.items()}
+        if work and files == self._leftovers and not (unseen or any(each.alive for each in work.values())):
+            self._steps = self._last_steps(0, "it outlived its rank, which was ended")
+        else:
+            self._leftovers = files
+
+    def _work(self) -> tuple[dict[int, Work], set[int]]:
+        """Of each rank that has a process left, and the ranks of which nothing is known."""
+        answers = self.reach("launch.work")
+        work = {rank: msgspec.convert(each, Work) for listed in answers.values() for rank, each in listed}
+        return work, {rank for rank, node in self.nodes.items() if node not in answers}
 
     def _type(self, chunk: bytes) -> None:
         """Our input, for the rank that --stdin names. The answer comes once its socket has taken it."""
@@ -335,9 +353,10 @@ class Launch:
         if self._ended_ranks and number not in self._signals:
             remark(f"sent {signal.Signals(number).name} to {self._named(self._ended_ranks)}")
         self._steps = self._last_steps(grace if self._ended_ranks or ranks is not None else 0, why)
+        self._leftovers = {} if grace < math.inf else None
 
     def _last_steps(self, wait: float, why: str) -> list[tuple[float, Callable[[], None]]]:
-        first = time.monotonic() + wait
+        first, self._leftovers = time.monotonic() + wait, None
         return [
             (first, lambda: self._kill(why)),
             (first + _LAUNCHER_SECONDS, self._end_launcher),
@@ -346,6 +365,7 @@ class Launch:
 
     def _kill(self, why: str) -> None:
         """The living ranks, and what shares a process group with those that we have asked to end."""
+        self._leftovers = None
         answers = self.reach("launch.kill", {"groups_of": list(self._ended_ranks)})
         killed = [f"{name} on {node}" for node, names in answers.items() for name in names or ()]
         if killed:

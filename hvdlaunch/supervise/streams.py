@@ -93,6 +93,11 @@ class Children:
                 (os.killpg if number == signal.SIGKILL else os.kill)(process.pid, number)
         return bool(running)
 
+    def kill_groups(self) -> None:
+        for process in self._processes:
+            with contextlib.suppress(OSError):
+                os.killpg(process.pid, signal.SIGKILL)
+
     def ended(self) -> None:
         """No more input is taken, and only the output that is left is waited for."""
         self._over.set()
