@@ -14,7 +14,6 @@ from hvdlaunch.util.errors import InputError
 from hvdlaunch.util.files import read_bytes
 
 UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-_SHOWN_WIDTH = 100
 
 
 @dataclass(frozen=True)
@@ -82,10 +81,6 @@ class Source:
     @functools.cached_property
     def lines(self) -> list[str]:
         return self.code.chars.split("\n")
-
-    def shown(self, line: int) -> str:
-        text = readable(self.lines[line - 1][: 10 * _SHOWN_WIDTH].strip(" \t"))
-        return text if len(text) <= _SHOWN_WIDTH else text[: _SHOWN_WIDTH - 3] + "..."
 
     def objections(self) -> list[Objection]:
         found = []
