@@ -16,6 +16,7 @@ MAX_CONTEXT_LINES = 4
 MAX_TRACEBACK_LINES = 24
 
 _FIT_FOR_A_COMMAND = re.compile(r"[\w./:,@%+\[\]][\w./:,@%+\[\]-]{0,999}", re.ASCII)
+_WE_ENDED_IT = "hvdlaunch: hang: "  # and then the order of the exits says nothing
 _NEXT_STEPS = (
     "Read what the first rank to fail wrote last; if standard error went to another file, diagnose that too.",
     "Ask Slurm how the job ended: sacct -j JOB -o JobID,State,ExitCode,MaxRSS,NodeList",
@@ -77,10 +78,10 @@ def _explained(log: Log, ranking: Sequence[tuple[Weight, Clue]]) -> Diagnosis:
         confidence="certain" if certain else "likely",
         rank=place.rank,
         node=place.node,
-        first_exit=_first_exit(log),
+        first_exit=None if _WE_ENDED_IT in clue.message.text else _first_exit(log),
         location=clue.traceback.place if clue.traceback else None,
         evidence=_evidence([clue.message, *clue.support, *context[:MAX_CONTEXT_LINES], *frames]),
-        fix=tuple(_filled(step, values) for step in kind.fix),
+        fix=tuple(_filled(step, values) for step in kind.fix if _applies(step, values)),
         also=tuple(
             Remark(other.kind, kinds[other.kind].title, other.message.number) for _, other in ranking[1:]
         ),
@@ -162,6 +163,11 @@ def _first_number(text: str | None) -> int | None:
 def _evidence(lines: Iterable[Message]) -> tuple[Evidence, ...]:
     by_offset = {line.offset: line for line in lines}
     return tuple(Evidence(line.number, line.text) for _, line in sorted(by_offset.items()))
+
+
+def _applies(step: str, values: dict[str, str]) -> bool:
+    """Not if it speaks of a rank that the log does not name."""
+    return all(values.get(name) for name in re.findall(r"\brank \{([a-z_]+)\}", step))
 
 
 def _filled(step: str, values: dict[str, str]) -> str:

@@ -27,6 +27,9 @@ class Sighting(Data):
     noted: bool = False  # `wait` can be trusted with no stack
     wait: Wait | None = None
     silent: float = 0  # seconds since it may have written output
+    spoke: float | None = None  # at most this long ago, a part of it that is no tracker wrote something
+    piped: bool = False  # its output goes to a pipe, whose reader may hold back what has no line end
+    reads_input: bool = False  # it waits for its standard input
 
 
 def wait_in(stack: Stack, horovod: bool) -> Wait | None:

@@ -53,12 +53,15 @@ class Trail:
         self._wait: Wait | None = None
         self._stack: Stack = ()
         self._noted = self._horovod = self._halted = self._frozen = False
+        self._spoke: float | None = None
+        self._piped = self._reads_input = False
 
     def sighting(self, rank: int, node: str) -> Sighting:
         now = time.monotonic()
         return Sighting(
             rank, node, self._stack, now - max(self._called, self._worked), now - self._called,
             self._horovod, self._frozen, self._noted, self._wait, now - self._wrote,
+            None if self._spoke is None else now - self._spoke, self._piped, self._reads_input,
         )  # fmt: skip
 
     def moves_on(self) -> bool:
@@ -69,7 +72,7 @@ class Trail:
         self._called = self._wrote = time.monotonic()
         self._wait, self._stack, self._reading = self._calls.wait, (), None
         self._noted = self._horovod = True
-        self._halted = self._frozen = False
+        self._halted = self._frozen = self._reads_input = False
         return True
 
     def examine(self, family: Sequence[int], gpus: Sequence[GpuLoad], closely: bool, last: bool) -> None:
@@ -78,13 +81,19 @@ class Trail:
         self._halted, self._frozen = halted, halted and self._halted
         self._wait = self._calls.wait if kept else None if self._noted else self._wait
         waits = kept and self._wait not in (None, Wait.GRAPH)
-        change = None if waits else self._measure(lead, family, kept)
-        in_doubt = not self._noted or (change and (any(change.main) or change.rest.computes))
+        self._piped, self._reads_input = activity.is_piped(lead), activity.reads_input(family)
+        earlier = self._reading
+        change = self._measure(lead, family, kept, waits)
+        in_doubt = not self._noted or (
+            change and not waits and (any(change.main) or change.rest.computes or change.trickles)
+        )
         samples = stacks.sample(lead) if last or (closely and in_doubt) else []
         self._stack = collections.Counter(samples).most_common(1)[0][0] if samples else ()
         if samples and not self._noted:
             self._infer_calls(samples)
-        if change and self._works(change, gpus, samples, lead):
+        if earlier and change and (change.fresh_wrote or (change.main_wrote and not waits)):
+            self._spoke = earlier.at
+        if change and (self._works_aside(change) if waits else self._works(change, gpus, samples, lead)):
             self._worked, self._frozen = time.monotonic(), False
         self.moves_on()  # all that took a while
 
@@ -98,12 +107,18 @@ class Trail:
         self._noted = kept or (self._notes is not None and not self._horovod)
         return lead, kept
 
-    def _measure(self, lead: int, family: Sequence[int], kept: bool) -> activity.Change | None:
+    def _measure(self, lead: int, family: Sequence[int], kept: bool, waits: bool) -> activity.Change | None:
         def is_horovods(birth: float) -> bool:
             return self._calls.during_init(birth, activity.TICK) if kept else self._horovod
 
+        def is_fresh(birth: float) -> bool:
+            if not waits:
+                return birth + activity.TICK >= self._calls.latest
+            # Several calls fit in the tick of a birth, so there the count of threads decides.
+            return birth + activity.TICK * self._calls.started_thread >= self._calls.finished
+
         earlier = self._reading
-        self._reading = activity.Reading(lead, family, is_horovods, self._calls.latest)
+        self._reading = activity.Reading(lead, family, is_horovods, is_fresh)
         if earlier is None or earlier.lead != lead:  # there is no telling what it did until now
             self._worked = self._wrote = time.monotonic()
             return None
@@ -118,12 +133,19 @@ class Trail:
             self._called = time.monotonic()
         self._wait = wait_in(self._stack, self._horovod)
 
+    def _works_aside(self, change: activity.Change) -> bool:
+        """While its main thread waits. Threads that Python did not start may be NCCL's, which spin."""
+        computes = change.children_compute or (change.fresh_computes and self._calls.started_thread)
+        return computes or change.rest.moves_data
+
     def _works(
         self, change: activity.Change, gpus: Sequence[GpuLoad], samples: list[Stack], lead: int
     ) -> bool:
         if self._wait not in (None, Wait.GRAPH):
             return False
         if change.rest.moves_data or any(gpu.works for gpu in gpus):
+            return True
+        if change.trickles and any(map(polling.awaits_workers, set(samples))):
             return True
         if any(gpu.spins for gpu in gpus) and len(set(samples)) == 1:  # CUDA and NCCL spin beside it
             return change.main.moves_data

@@ -30,7 +30,17 @@ class Calls(NamedTuple):
 
     @property
     def latest(self) -> float:
-        return max(self.times[1:])
+        return max(self.times[1 : cell.THREADS])
+
+    @property
+    def finished(self) -> float:
+        """When the last call ended."""
+        return max(self.times[2 : cell.THREADS : 2])
+
+    @property
+    def started_thread(self) -> bool:
+        """Whether the program did, between its last two calls."""
+        return self.times[cell.THREADS] > self.times[cell.THREADS + 1]
 
     @property
     def wait(self) -> Wait | None:

@@ -1,6 +1,7 @@
 """Tells a loop that only polls from one that computes, by its source. Whatever is in doubt computes."""
 
 import ast
+import itertools
 import os
 import re
 from collections.abc import Sequence
@@ -22,6 +23,7 @@ _BLOCKING = {"barrier", "Barrier", "recv", "Recv", "bcast", "Bcast", "Allreduce"
 _PLAIN = (ast.Pass, ast.Break, ast.Continue, ast.Return, ast.Raise, ast.Global, ast.Expr, ast.If, ast.Try,
           ast.With, ast.While, ast.FunctionDef)  # fmt: skip
 _STANDARD_LIBRARY = re.compile(r"<frozen |.*/lib(64)?/python[0-9.]+t?/(?!(site|dist)-packages/)")
+_POOLS = re.compile(r"/(concurrent/futures/\w+|multiprocessing/pool|subprocess)\.py$")
 _MAX_SOURCE_BYTES = 2**20
 
 
@@ -43,6 +45,12 @@ def only_waits(stacks: Sequence[Stack], pid: int, started: float, moves_data: bo
     # py-spy reads while the rank runs, so now and then a stack is torn.
     verdicts = {stack: waits(stack) for stack in set(stacks)}
     return sum(verdicts[stack] for stack in stacks) > 0.97 * len(stacks)
+
+
+def awaits_workers(stack: Stack) -> bool:
+    """Whether it waits for threads or children to finish what it gave them, so that their work is its own."""
+    library = itertools.takewhile(lambda frame: _STANDARD_LIBRARY.match(frame[0]), stack)
+    return any(name in ("join", "run_until_complete") or _POOLS.search(file) for file, _, name in library)
 
 
 def _load(path: str, started: float) -> "Source | None":

@@ -14,7 +14,8 @@ if TYPE_CHECKING:
     from typing import Any
 
 # Cell 0 holds the agent's token. Each kind of call has two: when the last one began, and when it ended.
-INIT, REINIT, COLLECTIVE, JOIN, JOIN_REQUEST, GRAPH, DDP, OTHER_THREAD, CELLS = range(1, 19, 2)
+# The two of THREADS say how many Python threads there were as the last call began, and the one before it.
+INIT, REINIT, COLLECTIVE, JOIN, JOIN_REQUEST, GRAPH, DDP, OTHER_THREAD, THREADS, CELLS = range(1, 21, 2)
 CLOCK_BOOTTIME = 7  # the clock of the threads' start times in /proc
 MAIN_THREAD = _thread.get_ident()
 NEWEST_FOR_PY_SPY = (3, 15)
@@ -52,6 +53,7 @@ def noted(function: "Any", kind: int, notes: "Any") -> "Any":
     from itertools import repeat
 
     now, thread = partial(time.clock_gettime, CLOCK_BOOTTIME), _thread.get_ident
+    threads = _thread._count
 
     def call_of(cell: int) -> "Any":
         ends = map(notes.__setitem__, repeat(cell + 1), iter(now, None))
@@ -69,6 +71,7 @@ def noted(function: "Any", kind: int, notes: "Any") -> "Any":
             else:
                 cell = kind if thread() == MAIN_THREAD else OTHER_THREAD
             call = calls[cell](function)
+            notes[THREADS + 1], notes[THREADS] = notes[THREADS], threads()
             notes[cell] = now()
             return call
 

@@ -34,6 +34,46 @@ if mode == "orphan":
     hvd.synchronize(metric if hvd.rank() == 0 else hvd.allreduce_async(torch.ones(1), name="metric"))
 print("DONE")
 """
+SLOW = """
+import os, sys, threading, time, torch, horovod.torch as hvd
+from concurrent.futures import ThreadPoolExecutor
+def save(size):
+    with open("data", "ab") as file:
+        file.write(b"x" * size)
+def work():
+    for n in range(28):
+        time.sleep(0.5)
+        eval(sys.argv[2])
+    open("ready", "w").close()
+pool = ThreadPoolExecutor(1)
+pool.submit(int).result()
+hvd.init()
+hvd.allreduce(torch.ones(1))
+if hvd.rank() == 0:
+    eval(sys.argv[1])
+while hvd.rank() == 1 and "Thread" in sys.argv[1] and not os.path.exists("ready"):
+    time.sleep(0.5)
+hvd.allreduce(torch.ones(1))
+print("DONE")
+"""
+ASIDE = "threading.Thread(target=work).start()"
+TRACKED = """
+import threading, time, torch, horovod.torch as hvd
+def track():
+    while True:
+        with open("metrics", "a") as file:
+            print(time.time(), file=file)
+        time.sleep(0.3)
+def load_batch():
+    time.sleep(3600)
+threading.Thread(target=track, daemon=True).start()
+time.sleep(0.1)
+hvd.init()
+hvd.allreduce(torch.ones(1))
+if hvd.rank() == 1:
+    load_batch()
+hvd.allreduce(torch.ones(1))
+"""
 DDP = """
 import time, torch, torch.distributed as dist
 dist.init_process_group("gloo")
@@ -100,6 +140,29 @@ def test_a_rank_at_work_in_silence_is_waited_for(job, controller, trouble):
     done = job("--controller", controller, "--set=hang.stall=5", TROUBLED, trouble)
     assert done.returncode == 0 and Path("finished-0").exists(), done.log
     assert done.log.count(GOES_ON.format("1 on node2")) == 1
+
+
+SLOW_WORK = {
+    "bar": ("gloo", "work()", r"print(f'\reval {n}', end='', file=sys.stderr, flush=True)"),
+    "dots-held": ("gloo", "work()", "print('.', end='', flush=True)"),
+    "dots": ("mpi", "work()", "print('.', end='', flush=True)"),
+    "position": ("mpi", "work()", "print(f'transcribed up to 00:{n:02}:00')"),
+    "old-pool": ("mpi", "pool.submit(work).result()", "save(99)"),
+    "saves-aside": ("mpi", ASIDE, "save(999)"),
+    "prints-aside": ("gloo", ASIDE, "print('staged', n)"),
+}
+
+
+@full
+@pytest.mark.parametrize("name", SLOW_WORK)
+def test_slow_work_is_waited_for(job, name):
+    controller, *how = SLOW_WORK[name]
+    assert_finished(job("--controller", controller, "--set=hang.stall=6", program(SLOW), *how))
+
+
+@full
+def test_trackers_on_every_rank_hide_no_hang(job):
+    assert_missing_in_load_batch(job("--controller=gloo", "--set=hang.stall=4", program(TRACKED)))
 
 
 @full

@@ -1,12 +1,12 @@
 # Ranks that disagree or wait for each other. Wordings: Horovod, Gloo, NCCL, c10d.
 kinds:
   horovod-stall:
-    title: Some ranks never reached a collective that the others wait in
-    explanation: The ranks have different numbers of steps, a call is made on some ranks only, or one is stuck.
+    title: Ranks waited in a collective that did not finish
+    explanation: A rank is stuck or has fewer steps, a call is made on some ranks only, or its name differs between them.
     fix:
-      - 'Find out what rank {n} did while the others waited.'  # reads "rank N" if the log does not say
+      - 'Find out what rank {n} did while the others waited.'
+      - 'If all ranks wait, compare the order and the names of their collectives.'
       - 'Give every rank the same number of batches or call hvd.join(), and make each collective call on all ranks.'
-      - 'Under hvdlaunch, --set hang.stall=5m ends a stalled job sooner and prints the missing ranks'' stacks.'
     beats: [gloo-timeout]
     context:
       - '^hvdlaunch: +(missing|waiting|running): ranks? \d'

@@ -23,7 +23,7 @@ kinds:
     explanation: Some ranks waited in hvd.init() for others that did not reach it, or could not be reached.
     fix:
       - 'Look at the stacks that hvdlaunch printed. If all ranks are in hvd.init(), try another --interface.'
-      - 'If a rank rightly sleeps or polls for long before hvd.init(), wait longer: --set hang.start=30m'
+      - 'If a rank rightly sleeps or polls for long before hvd.init(), raise the limit with --set hang.start=TIME'
     context: &stacks ['^hvdlaunch: +(missing|waiting|running): ranks? \d']
     signs:
       - match: '^hvdlaunch: hang: .*in hvd\.init\(\) for ([^;]*; missing: ranks? (?P<rank>[\d,-]+) on (?P<node>[\w.\[\],-]+))?'

@@ -1,5 +1,6 @@
 """Ends a launch that hangs, and says who was missing."""
 
+import os
 import queue
 import threading
 import time
@@ -12,7 +13,7 @@ from hvdlaunch.model.settings.hang import HangSettings
 from hvdlaunch.model.sighting import Sighting
 from hvdlaunch.supervise.watcher import Watcher
 from hvdlaunch.supervise.watchers import hang_verdict
-from hvdlaunch.supervise.watchers.hang_output import NewLines
+from hvdlaunch.supervise.watchers.hang_output import HeldBack, NewLines
 from hvdlaunch.supervise.watchers.hang_verdict import Clocks
 from hvdlaunch.supervise.watchers.hang_warnings import StallWarnings
 from hvdlaunch.util.console import remark, warn
@@ -32,6 +33,7 @@ class HangWatcher(Watcher):
         self._limits, self._say = limits, say
         self._warnings = StallWarnings()
         self._lines = NewLines()
+        self._held_back = HeldBack()
         self._answers: queue.SimpleQueue[list[Sighting] | None] = queue.SimpleQueue()
         self._looking = self._suspect = self._condemned = self._warned = False
         self._awake_since = self._last_tick = self._last_output = self._last_look = time.monotonic()
@@ -42,6 +44,7 @@ class HangWatcher(Watcher):
     def output(self, stream: int, chunk: bytes) -> None:
         if self._limits.shortest and not self._warnings.is_all_of(chunk, time.monotonic()):
             self._lines.add(stream, chunk)
+            self._held_back.output_came(time.monotonic())
 
     def tick(self, launch: "Launch") -> None:
         if self._limits.shortest is None:
@@ -64,10 +67,13 @@ class HangWatcher(Watcher):
 
     def _weigh(self, launch: "Launch", ranks: list[Sighting] | None) -> bool:
         """Whether it has ended the launch, which takes the same verdict at two looks running."""
-        clocks = self._clocks()
         if ranks is None:
             self._condemned = False
             return False
+        if hang_verdict.at_prompt(ranks, os.isatty(0)):
+            self._awake_since = time.monotonic()
+        clocks = self._clocks()
+        ranks = self._held_back.credit(ranks, self._last_look)
         hang = hang_verdict.judge(ranks, clocks, self._limits)
         if hang and self._condemned:
             self._end(launch, hang, ranks, clocks)

@@ -15,6 +15,13 @@ MAX_FRAMES = 15
 MAX_DUMPS = 4
 SUSPECT_SHARE = 0.25
 
+_PROMPTS = (
+    ("/bdb.py", None),
+    ("/pdb.py", "interaction"),
+    ("/code.py", "interact"),
+    ("/IPython/terminal/interactiveshell.py", "interact"),
+)
+
 
 class Clocks(NamedTuple):
     """Seconds."""
@@ -33,10 +40,18 @@ def _is_elsewhere(rank: Sighting) -> bool:
     return bool(rank.noted or rank.stack or rank.frozen) and not waiting_in(rank)
 
 
+def at_prompt(ranks: Sequence[Sighting], terminal: bool) -> bool:
+    """Whether a rank waits for a person. `terminal` is whether the job's input is one."""
+    frames = {(file, function) for rank in ranks for file, _, function in rank.stack}
+    return (terminal and any(rank.reads_input for rank in ranks)) or any(
+        file.endswith(ending) and name in (None, function)
+        for file, function in frames
+        for ending, name in _PROMPTS
+    )
+
+
 def judge(ranks: Sequence[Sighting], clocks: Clocks, limits: HangSettings) -> str | None:
     """The hang in words, if there is one. The rules of diagnosis know these wordings."""
-    if any(file.endswith("/bdb.py") for rank in ranks for file, _, _ in rank.stack):
-        return None  # someone is at pdb's prompt
     idle = min((_idle(rank, clocks) for rank in ranks), default=0)
     for where, limit in _overdue(ranks, clocks, limits):
         if idle >= limit:
@@ -72,8 +87,7 @@ def _overdue(
     """Where some rank has waited for this share of the limit, and the limit."""
 
     def longest(*waits: Wait) -> float:
-        times = (min(rank.since_call, rank.still or 0) for rank in ranks if waiting_in(rank) in waits)
-        return max(times, default=0)
+        return max((_waited(rank) for rank in ranks if waiting_in(rank) in waits), default=0)
 
     collectives = (Wait.COLLECTIVE, Wait.GRAPH) if any(map(_is_elsewhere, ranks)) else (Wait.COLLECTIVE,)
     for where, limit, waited in (
@@ -84,9 +98,19 @@ def _overdue(
             yield where, limit
 
 
+def _waited(rank: Sighting) -> float:
+    """Where it may be working instead, only the time without work."""
+    certain = rank.noted and rank.wait not in (None, Wait.GRAPH)
+    return rank.since_call if certain else min(rank.since_call, rank.still or 0)
+
+
 def _idle(rank: Sighting, clocks: Clocks) -> float:
-    """Seconds without progress. New output is to the credit of any rank that wrote, and does not wait."""
-    printed = math.inf if waiting_in(rank) not in (None, Wait.GRAPH) else max(clocks.quiet, rank.silent)
+    """Seconds without progress. New output is to the credit of any rank that wrote.
+
+    Of a rank that waits, only fresh threads and children count: a heartbeat from before is no work.
+    """
+    wrote = rank.silent if waiting_in(rank) in (None, Wait.GRAPH) else rank.spoke
+    printed = math.inf if wrote is None else max(clocks.quiet, wrote)
     return min(rank.since_call, math.inf if rank.still is None else rank.still, printed)
 
 

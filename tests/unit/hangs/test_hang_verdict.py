@@ -5,7 +5,7 @@ import pytest
 
 from hvdlaunch.model.settings.hang import HangSettings
 from hvdlaunch.model.sighting import Sighting
-from hvdlaunch.supervise.watchers.hang_verdict import Clocks, describe, judge, reprieve
+from hvdlaunch.supervise.watchers.hang_verdict import Clocks, at_prompt, describe, judge, reprieve
 from hvdlaunch.supervise.watchers.hang_warnings import StallWarnings
 from tests.support.logs import STALL, diagnose, prefixed
 
@@ -116,3 +116,38 @@ def test_warnings_at_each_look_are_one_stall_and_a_gap_starts_another():
     assert warnings.duration(330) == 0
     assert not warnings.is_all_of(WARNING + b"step 9\n", 340)
     assert warnings.duration(340) == 60
+
+
+@pytest.mark.parametrize(("spoke", "quiet", "goes_on"), [(5, 5, True), (5, HOUR, False), (None, 5, False)])
+def test_new_lines_from_a_fresh_thread_of_a_waiting_rank_are_work(spoke, quiet, goes_on):
+    waiting, other = ranks(ALLREDUCE, OWN)
+    seen = [msgspec.structs.replace(waiting, spoke=spoke), msgspec.structs.replace(other, silent=HOUR)]
+    assert (outcome(seen, Clocks(HOUR, quiet)) is None) == goes_on
+
+
+@pytest.mark.parametrize(
+    ("file", "function", "expected"),
+    [
+        ("/lib/python3.11/bdb.py", "dispatch_line", True),
+        ("/lib/python3.11/pdb.py", "interaction", True),
+        ("/lib/python3.11/code.py", "interact", True),
+        ("/home/me/code.py", "train", False),
+    ],
+)
+def test_prompts_are_known_by_their_stacks(file, function, expected):
+    assert at_prompt(ranks(ALLREDUCE, ((file, 1, function), *OWN)), terminal=False) == expected
+
+
+def test_waiting_for_input_is_a_prompt_only_at_a_terminal():
+    reading = [Sighting(0, "gpu0", reads_input=True)]
+    assert [at_prompt(reading, terminal) for terminal in (True, False)] == [True, False]
+
+
+def test_the_diagnosis_blames_no_rank_when_all_wait():
+    report = describe(
+        "ranks waited in a collective for 6 seconds", ranks(ALLREDUCE, ALLREDUCE), Clocks(HOUR, HOUR)
+    )
+    found = diagnose(prefixed("hvdlaunch: ", "\n".join(report)) + "\nsrun: error: gpu0: task 0: Terminated\n")
+    assert (found.cause, found.rank, found.first_exit) == ("horovod-stall", None, None)
+    said = " ".join((found.title, *found.fix))
+    assert not any(words in said for words in ("rank N", "never reached", "hang.stall"))

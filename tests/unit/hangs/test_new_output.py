@@ -2,7 +2,8 @@
 
 import pytest
 
-from hvdlaunch.supervise.watchers.hang_output import NewLines
+from hvdlaunch.model.sighting import Sighting
+from hvdlaunch.supervise.watchers.hang_output import HeldBack, NewLines
 
 
 def news(*chunks, ranks=2):
@@ -59,3 +60,56 @@ def test_many_ranks_that_each_repeat_a_line_say_nothing_new():
 
 def test_a_flood_of_one_line_says_nothing_new():
     assert news("waiting for data\n" * 9999, "waiting for data\n" * 9998 + "wait") == [True, False]
+
+
+def timed_news(lines, seconds):
+    now = [0.0]
+    seen = NewLines(lambda: now[0])
+    found = []
+    for line in lines:
+        seen.add(1, f"{line}\n".encode())
+        found.append(seen.any_came(2))
+        now[0] += seconds
+    return found
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        lambda t: f"{t // 3600:02}:{t // 60 % 60:02}:{t % 60:02},113 waiting",
+        lambda t: f"2026-03-01T{t // 3600:02}:{t // 60 % 60:02}:{t % 60:02} waiting",
+        lambda t: f"{t // 3600:02}:{t // 60 % 60:02} waiting",
+        lambda t: f"[{t // 60:02}:{t % 60:02}] waiting",
+        lambda t: f"{(1772356502 + t) * 1000} waiting",
+        lambda t: f"waited {t // 60}m{t % 60}s, next try in 20 seconds",
+        lambda t: f"waited {t // 60} minutes",
+        lambda t: f"waited {t * 1000} ms",
+    ],
+)
+def test_a_time_that_runs_with_the_clock_makes_a_repeat(line):
+    assert timed_news(map(line, range(0, 4000, 20)), 20) == [True] + [False] * 199
+
+
+@pytest.mark.parametrize("form", ["transcribed up to 00:{:02}:00", "09:15:00 rendered {}0 seconds"])
+@pytest.mark.parametrize("seconds", [0.5, 200])
+def test_a_position_that_is_not_the_clock_is_new(form, seconds):
+    assert all(timed_news(map(form.format, range(1, 40)), seconds)[2:])
+
+
+def test_a_line_that_keeps_growing_is_new():
+    assert news(*"." * 8) == [False, True] * 4
+
+
+@pytest.mark.parametrize("turn", [("\rwaiting", "", ""), ("waiting ", "", "no\n"), ("\b|", "", "")])
+def test_a_line_that_is_redrawn_or_written_in_parts_does_not_grow(turn):
+    assert not any(news(*turn * 4)[3:])
+
+
+@pytest.mark.parametrize(
+    ("piped", "spoke", "still"), [(True, 2, 2), (True, 60, 900), (True, None, 900), (False, 2, 900)]
+)
+def test_what_was_written_after_the_last_output_shown_is_work(piped, spoke, still):
+    held_back = HeldBack()
+    held_back.output_came(950)
+    rank = Sighting(0, "node", still=900, spoke=spoke, piped=piped)
+    assert held_back.credit([rank], 1000)[0].still == still

@@ -1,10 +1,14 @@
 """The watchers on this machine, with no cluster."""
 
 import os
+import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
+
+from tests.support.cluster import HVDLAUNCH, wait_until
 
 SLEEPER = "import time\ndef rest():\n    time.sleep(600)\nrest()\n"
 
@@ -79,3 +83,31 @@ def test_output_is_held_to_whole_lines_unless_the_user_unbuffered_it(run, monkey
     if value:
         monkeypatch.setenv("PYTHONUNBUFFERED", value)
     assert run("import sys; print(sys.stdout.write_through)").stdout == f"{through}\n"
+
+
+@pytest.mark.parametrize(
+    ("source", "typed"),
+    [
+        ("input('name? ')", "me\n"),
+        pytest.param("import readline\ninput('name? ')", "me\n", marks=pytest.mark.full),
+        pytest.param("import os\nos.system('read name')", "me\n", marks=pytest.mark.full),
+        pytest.param("import code\ncode.interact()", "\x04", marks=pytest.mark.full),
+        pytest.param(
+            "import pdb\ntry:\n    1 / 0\nexcept Exception:\n    pdb.post_mortem()",
+            "c\n",
+            marks=pytest.mark.full,
+        ),
+    ],
+)
+def test_a_rank_that_waits_for_typing_is_no_hang(source, typed):
+    Path("job.py").write_text(f"open('begun', 'w').close()\n{source}\nopen('done', 'w').close()")
+    keyboard, terminal = os.openpty()
+    words = [HVDLAUNCH, "run", "--check=off", "--python", sys.executable, "--hang-timeout=1s", "job.py"]
+    with subprocess.Popen(words, stdin=terminal, stdout=terminal, stderr=subprocess.PIPE) as running:
+        wait_until(Path("begun").exists, 60)
+        time.sleep(8)
+        os.write(keyboard, typed.encode())
+        log = running.communicate(timeout=60)[1]
+    os.close(keyboard)
+    os.close(terminal)
+    assert running.returncode == 0 and Path("done").exists(), log
