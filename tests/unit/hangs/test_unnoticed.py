@@ -93,7 +93,8 @@ def interpreter(request, stack):
 @each_python
 def test_threads_descriptors_signals_and_forks_are_as_without_us(cli, interpreter):
     words = [interpreter, program(INSPECTS)]
-    plain = subprocess.run([*words, "1"], capture_output=True, text=True, stdin=subprocess.DEVNULL)
+    plain = ["env", "--default-signal=INT", *words, "1"]  # as launchers leave it, even in the background
+    plain = subprocess.run(plain, capture_output=True, text=True, stdin=subprocess.DEVNULL)
     hooked = cli("run", "--check=off", "--controller=gloo", "--hang-timeout=3s", *words, "4")
     assert "True" in plain.stdout and not plain.stderr
     assert (hooked.returncode, hooked.stdout) == (0, plain.stdout), hooked.stderr
