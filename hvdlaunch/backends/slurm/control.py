@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import time
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
@@ -43,12 +44,12 @@ def cancel(jobs: Collection[str], cluster: str | None = None) -> None:
 
 def requeue(job: str) -> None:
     """Slurm sends SIGTERM to all of the job at once, and SIGKILL after KillWait."""
-    _act("scontrol", "requeue", job)
+    _act_despite_term("scontrol", "requeue", job)
 
 
 def set_excluded(job: str, nodes: Collection[str]) -> None:
     """Replaces the list, which Slurm allows only while the job is pending."""
-    _act("scontrol", "update", f"JobId={job}", f"ExcNodeList={hostlist.fold(nodes)}")
+    _act_despite_term("scontrol", "update", f"JobId={job}", f"ExcNodeList={hostlist.fold(nodes)}")
 
 
 def placement(job: str) -> Placement:
@@ -129,6 +130,15 @@ def _config(cluster: str | None = None, timeout: float = QUERY_SECONDS) -> dict[
     except NoAnswer:
         return {}
     return dict(re.findall(r"^(\S+) *= *(.*)$", reply.out, re.MULTILINE))
+
+
+def _act_despite_term(program: str, *args: str) -> None:
+    """The requeue's SIGTERM goes to every process of the job. A child inherits the mask."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    try:
+        _act(program, *args)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def _act(program: str, *args: str) -> None:

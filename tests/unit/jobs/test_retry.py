@@ -1,6 +1,9 @@
+import sys
+
 import pytest
 
 import hvdlaunch
+from hvdlaunch.backends.slurm import control
 from hvdlaunch.backends.slurm.queue import SlurmJob
 from hvdlaunch.jobs import retry
 from hvdlaunch.jobs.record import Run
@@ -83,3 +86,13 @@ def test_a_site_caps_retries(tmp_path, monkeypatch):
     assert retry.allowed_retries(plan().spec) == 2
     with pytest.raises(hvdlaunch.InputError, match="your site allows 2"):
         plan(retries=3)
+
+
+def test_the_requeues_own_signal_does_not_undo_the_exclusion(tmp_path, monkeypatch):
+    scontrol = tmp_path / "scontrol"
+    code = "import os, sys; os.kill(os.getpid(), 15); open('asked', 'w').write(sys.argv[-1])"
+    scontrol.write_text(f"#!{sys.executable}\n{code}\n")
+    scontrol.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    control.set_excluded("7", ["node1"])
+    assert (tmp_path / "asked").read_text() == "ExcNodeList=node1"
