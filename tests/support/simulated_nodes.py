@@ -62,6 +62,7 @@ def simulate(folder, nodes, *options):
     )
     assert done.stdout, done.stderr
     calls = [json.loads(line) for line in (folder / "calls").read_text().splitlines()]
+    calls.sort(key=lambda call: call["program"])  # some run at the same time
     return json.loads(done.stdout) | {"said": done.stderr, "calls": calls}
 
 
