@@ -209,7 +209,8 @@ class Reading:
             rest=Signs(computes(rest), rest_moves_data),
             fresh_computes=computes(fresh),
             children_compute=computes(self._children.less(earlier._children)),
-            trickles=uses_files,
+            # The kernel counts bytes as stored only when they dirty a new page.
+            trickles=uses_files or self._writing != earlier._writing,
             wrote=self._writing != earlier._writing or not self._counted,
             main_wrote=main.written > 0,
             fresh_wrote=any(now > earlier._written.get(task, now) for task, now in self._written.items()),
