@@ -5,8 +5,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from hvdlaunch.model.signals import ENDING as ENDING
-from hvdlaunch.model.signals import PASSED_ON
+from hvdlaunch.model.signals import ENDING, PASSED_ON
 from hvdlaunch.util.errors import HvdlaunchError
 
 

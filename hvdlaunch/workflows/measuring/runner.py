@@ -14,6 +14,7 @@ from hvdlaunch.model.layout import Layout
 from hvdlaunch.model.order import Outcome
 from hvdlaunch.model.program import Program
 from hvdlaunch.model.route import Route
+from hvdlaunch.model.signals import ENDING
 from hvdlaunch.model.spec import JobSpec
 from hvdlaunch.payload.bench_worker import MARKER
 from hvdlaunch.perf.bench.records import Record, Records, worker_program
@@ -24,7 +25,7 @@ from hvdlaunch.perf.tables import printable
 from hvdlaunch.planning.program import describe
 from hvdlaunch.planning.rails import job_gpus
 from hvdlaunch.supervise.launch import Launch
-from hvdlaunch.supervise.signals import ENDING, Interrupted
+from hvdlaunch.supervise.signals import Interrupted
 from hvdlaunch.supervise.watcher import Watcher
 from hvdlaunch.util.console import warn
 from hvdlaunch.util.errors import InputError, LaunchError
